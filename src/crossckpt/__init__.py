@@ -1,0 +1,1 @@
+"""Move a training run between frameworks, and resume it."""

@@ -1,0 +1,1 @@
+"""The neutral description of a training run. Knows no file format and no engine."""

@@ -1,0 +1,165 @@
+"""Outputs that appear whole or not at all.
+
+Everything is written in a scratch folder beside the destination, flushed, and then renamed. The folder is locked while
+in use, so a later run can tell what a killed one left behind from what a live one is writing.
+"""
+
+import contextlib
+import ctypes
+import errno
+import glob
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from crossckpt.core.errors import MachineError, UsageError
+
+_SCRATCH_MARK = ".crossckpt-partial-"
+_ASIDE_SUFFIX = ".crossckpt-previous"
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A small file beside the main one. `is_generated` tells from a file's bytes whether crossckpt made it."""
+
+    path: Path
+    content: bytes
+    is_generated: Callable[[bytes], bool]
+
+
+def write_file(
+    path: Path, fill: Callable[[BinaryIO], object], companions: Sequence[Companion] = (), *, force: bool
+) -> list[Path]:
+    """Write a file and its companions. The main file goes last; a reader must detect a companion of another."""
+    require_free(path, force=force)
+    if path.is_dir():
+        raise UsageError(f"{path}: expected a file name, found a folder. Choose another destination.")
+    changed = [companion for companion in companions if _needs_writing(companion, force)]
+    with _scratch_beside(path) as scratch:
+        for companion in changed:
+            (scratch / companion.path.name).write_bytes(companion.content)
+        with (scratch / path.name).open("wb") as stream:
+            fill(stream)
+        _flush_tree(scratch)
+        require_free(path, force=force)
+        for target in [*(companion.path for companion in changed), path]:
+            (scratch / target.name).replace(target)
+        _flush(path.parent)
+    return [path, *(companion.path for companion in companions)]
+
+
+def write_folder(path: Path, fill: Callable[[Path], object], *, force: bool) -> None:
+    """Write a folder. The caller has checked that one already there is its own kind."""
+    require_free(path, force=force)
+    with _scratch_beside(path) as scratch:
+        staged = scratch / path.name
+        staged.mkdir()
+        fill(staged)
+        _flush_tree(staged)
+        require_free(path, force=force)
+        if not path.exists():
+            staged.rename(path)
+        elif not _exchange(staged, path):
+            shutil.rmtree(_aside(path), ignore_errors=True)
+            path.rename(_aside(path))
+            staged.rename(path)
+        _flush(path.parent)
+        shutil.rmtree(_aside(path), ignore_errors=True)
+
+
+def recovered(path: Path) -> Path:
+    """The path to read: the previous folder, if a replacement was killed between its two renames."""
+    return _aside(path) if not path.exists() and _aside(path).is_dir() else path
+
+
+def require_free(path: Path, *, force: bool) -> None:
+    if not force and os.path.lexists(path):
+        raise UsageError(f"{path} already exists. Pass --force to replace it, or choose another destination.")
+
+
+def _needs_writing(companion: Companion, force: bool) -> bool:
+    if not os.path.lexists(companion.path):
+        return True
+    present = companion.path.read_bytes() if companion.path.is_file() else b""
+    if present == companion.content:
+        return False
+    if not companion.is_generated(present):
+        raise UsageError(
+            f"{companion.path} belongs beside the output, but a file of that name exists and crossckpt did not "
+            "generate it. Choose another name for the output."
+        )
+    require_free(companion.path, force=force)
+    return True
+
+
+def _aside(path: Path) -> Path:
+    return path.parent / f".{path.name}{_ASIDE_SUFFIX}"
+
+
+@contextlib.contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    prefix = f".{path.name[:64]}{_SCRATCH_MARK}"
+    try:
+        with contextlib.ExitStack() as stack:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # The parent's lock keeps a new scratch folder from being taken for a leftover before it has its own.
+            with _locked(path.parent, wait=True):
+                for leftover in path.parent.glob(glob.escape(prefix) + "*"):
+                    with contextlib.suppress(OSError), _locked(leftover, wait=False) as abandoned:
+                        if abandoned:
+                            shutil.rmtree(leftover)
+                scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
+                stack.enter_context(_locked(scratch, wait=True))
+                stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            yield scratch
+    except OSError as error:
+        cure = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose another destination"
+        raise MachineError(f"{path}: cannot write there ({error.strerror or error}). {cure}.") from error
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
+    """Yields whether the lock was had. It is not where the platform or the file system has no folder locks."""
+    if sys.platform == "win32":
+        yield False
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            held = True
+        except OSError:
+            held = False
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, where the C library and the file system can."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return swap is not None and swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+
+
+def _flush_tree(folder: Path) -> None:
+    for path in [*folder.iterdir(), folder]:
+        _flush(path)
+
+
+def _flush(path: Path) -> None:
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,69 @@
+"""What a format is given and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.findings import Finding
+from crossckpt.core.layers import TensorSpec
+from crossckpt.core.network import Network
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A network from --arch, with what its source knows about the tensors.
+
+    tensors: every tensor that a fitting file holds, used by a layer or not, in the order of the source's parameters.
+    """
+
+    network: Network
+    tensors: Mapping[str, TensorSpec]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    frozen: frozenset[str] = frozenset()
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about a source. A reader takes what it needs to decode the file; the rest is applied after.
+
+    arch: --arch as typed. architecture: what it resolved to, unless only the reader can make sense of it.
+    release: what follows the @ in --from.
+    """
+
+    arch: str | None = None
+    architecture: Architecture | None = None
+    input_shape: tuple[int, ...] | None = None
+    optimizer: str | None = None
+    release: str | None = None
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    """Files to write, worked out but not yet written, so that --strict can refuse before the disk is touched."""
+
+    findings: tuple[Finding, ...]
+    write: "Write"
+
+
+class Write(Protocol):
+    def __call__(self, *, force: bool) -> list[Path]:
+        """Write atomically, and return the paths with the main one first."""
+
+
+class Reader(Protocol):
+    """A format's `reader` module."""
+
+    def recognizes(self, path: Path) -> bool:
+        """Whether the content is this format's, sound or damaged. Cheap, and imports nothing heavy."""
+
+    def read(self, path: Path, hints: Hints) -> Checkpoint: ...
+
+
+class Writer(Protocol):
+    """A format's `writer` module."""
+
+    def plan(self, checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
+        """Raises UnsupportedError, naming every layer concerned, for what the format cannot express."""

@@ -1,0 +1,38 @@
+"""The fidelity report: every way in which a result is not exactly its source."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from crossckpt.core.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One departure from the source.
+
+    approximated: training will drift, and the detail says how.
+    dropped: the target has no place for it.
+    assumed: the source does not say, and the detail names the flag that does.
+    interface: the target is exact, but must be fed or read differently.
+    """
+
+    kind: Literal["approximated", "dropped", "assumed", "interface"]
+    subject: str
+    detail: str
+
+
+def require_exact(findings: Iterable[Finding]) -> None:
+    """What --strict means: only `interface` findings may remain."""
+    inexact = [f"  {each.kind}: {each.subject}: {each.detail}" for each in findings if each.kind != "interface"]
+    if inexact:
+        raise UnsupportedError("\n".join(["The result would not be exact. Drop --strict to accept this:", *inexact]))
+
+
+def dropout_finding(layers: Iterable[str]) -> Finding:
+    """No framework stores its random state in a form that another can continue."""
+    return Finding(
+        "approximated",
+        ", ".join(layers),
+        "dropout keeps its rate but draws other masks than the source would have, so an exact replay is not possible",
+    )

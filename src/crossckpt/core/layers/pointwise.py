@@ -1,0 +1,56 @@
+"""Layers that keep their input's shape."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from crossckpt.core.layers.base import BaseLayer, TensorSpec
+from crossckpt.core.record import Size
+from crossckpt.core.shapes import Shape, position, require_size
+
+ActivationKind = Literal[
+    "identity", "relu", "leaky_relu", "elu", "selu", "sigmoid", "tanh", "softplus", "softsign", "swish", "mish", "gelu",
+    "gelu_tanh", "gelu_sigmoid", "clip", "hard_sigmoid",
+]  # fmt: skip
+
+
+class Activation(BaseLayer, frozen=True):
+    """A function of each element. Those with settings or several meanings:
+
+    leaky_relu: slope `alpha` below 0.            elu: alpha * (exp(x) - 1) below 0.
+    clip: x held within [alpha, beta].            hard_sigmoid: alpha * x + beta, held within [0, 1].
+    gelu: the exact form, with erf.               gelu_tanh: PyTorch's approximate="tanh".
+    gelu_sigmoid: x * sigmoid(1.702 * x).         swish: x * sigmoid(x).
+    """
+
+    kind: ActivationKind
+    alpha: float = 0.0
+    beta: float = 0.0
+
+
+class Softmax(BaseLayer, frozen=True):
+    axis: int = -1
+    log: bool = False
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        position(shape, self.axis)
+        return shape
+
+
+class PRelu(BaseLayer, frozen=True):
+    """A leaky ReLU with one learned slope, or one for each channel on axis 1."""
+
+    slopes: Size = 1
+
+    def tensor_specs(self) -> dict[str, TensorSpec]:
+        return {"weight": TensorSpec((self.slopes,))}
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        return shape if self.slopes == 1 else require_size(shape, 1, self.slopes)
+
+
+class Dropout(BaseLayer, frozen=True):
+    """In training, zeroes a share `rate` of the elements (or of the channels) and divides the rest by 1 - rate."""
+
+    rate: Annotated[float, msgspec.Meta(ge=0, lt=1)]
+    whole_channels: bool = False

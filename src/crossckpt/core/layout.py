@@ -1,0 +1,73 @@
+"""How a format stores a parameter, declared once for reading, for writing and for the parameter's optimizer slots."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from crossckpt.core.tensor import Array, Tensor
+
+_Move = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A reversible rearrangement from the stored, row-major shape to the core's.
+
+    For a kernel stored as [height, width, in, out]: `Layout.stored(3, 5, 2, 8).transpose(3, 2, 0, 1)`.
+    """
+
+    stored_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    _moves: tuple[tuple[_Move, _Move], ...] = ()
+
+    @classmethod
+    def stored(cls, *shape: int) -> "Layout":
+        return cls(shape, shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def reshape(self, *shape: int) -> "Layout":
+        before = self.shape
+        return self._then(shape, lambda array: array.reshape(shape), lambda array: array.reshape(before))
+
+    def transpose(self, *axes: int) -> "Layout":
+        inverse = np.argsort(axes)
+        shape = tuple(self.shape[axis] for axis in axes)
+        return self._then(shape, lambda array: array.transpose(axes), lambda array: array.transpose(inverse))
+
+    def reorder_gates(self, *order: int) -> "Layout":
+        """Split the first axis into equal blocks; block i of the result is block `order[i]`."""
+
+        def move(blocks: list[int]) -> _Move:
+            return lambda array: array.reshape(len(blocks), -1)[blocks].reshape(array.shape)
+
+        return self._then(self.shape, move(list(order)), move(np.argsort(order).tolist()))
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """From the stored elements, flat or in the stored shape, to the core's tensor."""
+
+        def load() -> Array:
+            array = stored.load().reshape(self.stored_shape)
+            for forward, _ in self._moves:
+                array = forward(array)
+            return array
+
+        return Tensor(self.shape, stored.dtype, load)
+
+    def encode(self, tensor: Tensor) -> Tensor:
+        """From the core's tensor to the stored shape."""
+
+        def load() -> Array:
+            array = tensor.load()
+            for _, backward in reversed(self._moves):
+                array = backward(array)
+            return array
+
+        return Tensor(self.stored_shape, tensor.dtype, load)
+
+    def _then(self, shape: tuple[int, ...], forward: _Move, backward: _Move) -> "Layout":
+        return Layout(self.stored_shape, shape, (*self._moves, (forward, backward)))

@@ -1,0 +1,92 @@
+"""A network: a graph of typed layers between named inputs and outputs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import msgspec
+
+from crossckpt.core.errors import MismatchError
+from crossckpt.core.layers import Layer, TensorSpec
+from crossckpt.core.record import Record, Size
+from crossckpt.core.shapes import Shape, ShapeError, agree
+
+
+class Input(Record, frozen=True):
+    name: str
+    shape: tuple[Size | None, ...]
+    dtype: Literal["float32", "int64"] = "float32"
+
+
+class Output(Record, frozen=True):
+    name: str
+    node: str
+
+
+class Node(Record, frozen=True):
+    """A layer in its place. `inputs` names earlier nodes or network inputs; `tensors` maps each role to a tensor."""
+
+    name: str
+    layer: Layer
+    inputs: tuple[str, ...]
+    tensors: dict[str, str] = msgspec.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name: str, layer: Layer, *inputs: str) -> "Node":
+        """A node whose tensors are named as in PyTorch: `<name>.<role>`."""
+        return cls(name, layer, inputs, {role: f"{name}.{role}" for role in layer.tensor_specs()})
+
+    def __post_init__(self) -> None:
+        roles = self.layer.tensor_specs()
+        if not self.inputs or set(self.tensors) != set(roles):
+            raise ValueError(f"layer {self.name!r} needs an input and the tensors {list(roles)}")
+
+
+class Network(Record, frozen=True):
+    """`nodes` is in running order. The outputs are the source's own: probabilities, if it gives those."""
+
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+
+    def __post_init__(self) -> None:
+        seen = {each.name for each in self.inputs}
+        for node in self.nodes:
+            if node.name in seen or not seen.issuperset(node.inputs):
+                raise ValueError(f"layer {node.name!r} repeats a name, or reads something that does not precede it")
+            seen.add(node.name)
+        ends = [each.name for each in self.inputs] + [each.name for each in self.outputs]
+        if not self.inputs or not self.outputs or len(set(ends)) != len(ends):
+            raise ValueError("a network needs inputs and outputs, with distinct names")
+        if not {node.name for node in self.nodes}.issuperset(output.node for output in self.outputs):
+            raise ValueError("every output must name a layer")
+
+    def node_of(self, output: str) -> Node:
+        """The layer that produces the named output."""
+        name = next(each.node for each in self.outputs if each.name == output)
+        return next(node for node in self.nodes if node.name == name)
+
+    def tensor_specs(self) -> dict[str, TensorSpec]:
+        """Every tensor that the layers need, by name, in running order."""
+        return {node.tensors[role]: spec for node in self.nodes for role, spec in node.layer.tensor_specs().items()}
+
+    def shapes(self, input_shapes: Mapping[str, Shape] | None = None) -> dict[str, Shape]:
+        """The shape of one row of every input and layer, optionally for more definite inputs."""
+        shapes: dict[str, Shape] = {}
+        try:
+            for each in self.inputs:
+                place = f"input {each.name!r}"
+                shapes[each.name] = agree(each.shape, (input_shapes or {}).get(each.name, each.shape))
+            for node in self.nodes:
+                place = f"layer {node.name!r} ({type(node.layer).__name__})"
+                shapes[node.name] = node.layer.output_shape(tuple(shapes[name] for name in node.inputs))
+        except ShapeError as error:
+            raise MismatchError(f"{place} {error}") from None
+        return shapes
+
+    def leading_to(self, outputs: Iterable[str]) -> tuple[Node, ...]:
+        """The layers on which the named outputs depend, in running order."""
+        needed = {self.node_of(output).name for output in outputs}
+        for node in reversed(self.nodes):
+            if node.name in needed:
+                needed.update(node.inputs)
+        return tuple(node for node in self.nodes if node.name in needed)

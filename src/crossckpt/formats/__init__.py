@@ -1,0 +1,83 @@
+"""The table of formats. Each is a folder with a `reader` module, a `writer` module, or both, imported on first use."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from crossckpt.core.errors import UnreadableError, UnsupportedError, UsageError
+from crossckpt.core.exchange import Reader, Writer
+from crossckpt.core.files import first_bytes, zip_names
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    suffixes: tuple[str, ...]
+    reads: bool = False
+    writes: bool = False
+
+    def reader(self) -> Reader:
+        if not self.reads:
+            raise UnsupportedError(f"Reading {self.name} is not supported. Readable formats: {_names('reads')}.")
+        return cast(Reader, importlib.import_module(f"{__name__}.{self.name}.reader"))
+
+    def writer(self) -> Writer:
+        if not self.writes:
+            raise UnsupportedError(f"Writing {self.name} is not supported. Writable formats: {_names('writes')}.")
+        return cast(Writer, importlib.import_module(f"{__name__}.{self.name}.writer"))
+
+
+# Sources are tried in this order, so a format without a signature goes last.
+FORMATS = (
+    Format("bundle", (".crossckpt",), reads=True, writes=True),
+    Format("dl4j", (".zip",), reads=True),
+    Format("pytorch", (".pt", ".pth"), reads=True, writes=True),
+    Format("djl", (".params",)),
+    Format("nntrainer", (".bin",)),
+    Format("onnx", (".onnx",), writes=True),
+    Format("safetensors", (".safetensors",), writes=True),
+)
+
+
+def named(text: str) -> tuple[Format, str | None]:
+    """The format and the release in `name` or `name@release`."""
+    name, _, release = text.partition("@")
+    for each in FORMATS:
+        if each.name == name.lower():
+            return each, release or None
+    raise UsageError(f"Unknown format {name!r}. Choose one of: {', '.join(each.name for each in FORMATS)}.")
+
+
+def of_source(path: Path) -> Format:
+    """The format of an existing file or folder, by its content."""
+    for each in FORMATS:
+        if each.reads and each.reader().recognizes(path):
+            return each
+    raise UnreadableError(
+        f"{path}: expected a checkpoint ({_names('reads')}), found {_describe(path)}. "
+        "Check that it is the right file and was copied whole, or name its format with --from."
+    )
+
+
+def of_target(path: Path) -> Format:
+    """The format to write, by the suffix."""
+    for each in FORMATS:
+        if path.suffix.lower() in each.suffixes:
+            return each
+    suffixes = ", ".join(suffix for each in FORMATS if each.writes for suffix in each.suffixes)
+    raise UsageError(f"{path}: the suffix names no format. End the name in one of {suffixes}, or pass --to.")
+
+
+def _names(ability: str) -> str:
+    return ", ".join(each.name for each in FORMATS if getattr(each, ability))
+
+
+def _describe(path: Path) -> str:
+    if path.is_dir():
+        return "a folder that holds none"
+    start = first_bytes(path, 16)
+    if start.startswith(b"PK"):
+        entries = zip_names(path)
+        return f"a zip of other things ({', '.join(entries[:4])})" if entries else "a zip that is damaged or cut short"
+    return f"a file that starts with {start!r}" if start else "an empty file"
