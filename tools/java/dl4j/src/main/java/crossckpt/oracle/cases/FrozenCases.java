@@ -1,5 +1,6 @@
 package crossckpt.oracle.cases;
 
+import static crossckpt.oracle.cases.Parts.SEED;
 import static crossckpt.oracle.cases.Parts.VECTOR;
 import static crossckpt.oracle.cases.Parts.VECTORS;
 import static crossckpt.oracle.cases.Parts.adam;
@@ -42,7 +43,7 @@ final class FrozenCases {
                 new Case("frozen_graph", VECTORS, FrozenCases::frozenBranch),
                 new Case("frozen_transfer", VECTORS,
                         () -> new TransferLearning.Builder((MultiLayerNetwork) mlp(adam().l2(0.05)))
-                                .fineTuneConfiguration(new FineTuneConfiguration.Builder().build())
+                                .fineTuneConfiguration(new FineTuneConfiguration.Builder().seed(SEED).build())
                                 .setFeatureExtractor(0).build()),
                 new Case("frozen_transfer_graph", VECTORS, FrozenCases::transferredGraph),
                 new Case("frozen_backprop", VECTORS,
@@ -75,7 +76,7 @@ final class FrozenCases {
                 .addLayer("out", classifier().build(), "features")
                 .setOutputs("out"));
         return new TransferLearning.GraphBuilder(base)
-                .fineTuneConfiguration(new FineTuneConfiguration.Builder().build())
+                .fineTuneConfiguration(new FineTuneConfiguration.Builder().seed(SEED).build())
                 .setFeatureExtractor("features").build();
     }
 }

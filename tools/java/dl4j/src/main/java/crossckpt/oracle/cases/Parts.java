@@ -25,6 +25,7 @@ import org.nd4j.linalg.lossfunctions.impl.LossMCXENT;
 
 /** What the cases are assembled from. No two sizes are equal where a transposition could hide behind them. */
 final class Parts {
+    static final long SEED = 7;
     static final int FEATURES = 5;
     static final int CLASSES = 3;
     static final int CHANNELS = 2;
@@ -35,8 +36,6 @@ final class Parts {
     static final Data IMAGES = Data.of(Data.normal(CHANNELS, HEIGHT, WIDTH), Data.oneHot(CLASSES));
     static final InputType VECTOR = InputType.feedForward(FEATURES);
     static final InputType IMAGE = InputType.convolutional(HEIGHT, WIDTH, CHANNELS);
-
-    private static final long SEED = 7;
 
     private Parts() {}
 

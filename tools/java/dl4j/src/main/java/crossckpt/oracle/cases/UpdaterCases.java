@@ -16,6 +16,7 @@ import static crossckpt.oracle.cases.Parts.stack;
 
 import java.util.List;
 import java.util.Map;
+import java.util.TreeMap;
 import java.util.stream.Stream;
 import org.deeplearning4j.nn.conf.GradientNormalization;
 import org.deeplearning4j.nn.conf.NeuralNetConfiguration;
@@ -46,6 +47,9 @@ final class UpdaterCases {
         return List.of(
                 mlpCase("l1_l2", adam().l1(0.01).l2(0.05)),
                 mlpCase("l1_l2_bias", nesterovs().l1(0.01).l2(0.05).l1Bias(0.02).l2Bias(0.1)),
+                // Set on a layer, the decay is listed once. Set on the network, it is listed, and applied, twice.
+                new Case("weight_decay_per_layer", VECTORS, () -> stack(adam(), VECTOR,
+                        dense(6).weightDecay(0.2, true).build(), classifier().weightDecay(0.01, false).build())),
                 mlpCase("weight_decay_adam", adam().weightDecay(0.2, true)),
                 mlpCase("weight_decay_adam_no_lr", adam().weightDecay(0.01, false)),
                 mlpCase("weight_decay_nesterovs", nesterovs().weightDecay(0.2, true).weightDecayBias(0.1, true)),
@@ -55,9 +59,9 @@ final class UpdaterCases {
 
     private static List<Case> schedules() {
         ScheduleType iteration = ScheduleType.ITERATION;
-        ISchedule byIteration = new MapSchedule(iteration, Map.of(0, 0.03, 3, 0.02, 8, 0.005, 11, 0.01));
-        ISchedule byEpoch = new MapSchedule(ScheduleType.EPOCH, Map.of(0, 0.03, 2, 0.01, 3, 0.002));
-        ISchedule momentum = new MapSchedule(iteration, Map.of(0, 0.5, 8, 0.9));
+        ISchedule byIteration = table(iteration, Map.of(0, 0.03, 3, 0.02, 8, 0.005, 11, 0.01));
+        ISchedule byEpoch = table(ScheduleType.EPOCH, Map.of(0, 0.03, 2, 0.01, 3, 0.002));
+        ISchedule momentum = table(iteration, Map.of(0, 0.5, 8, 0.9));
         return List.of(
                 mlpCase("schedule_map_nesterovs", settings(new Nesterovs(byIteration, 0.9))),
                 mlpCase("schedule_map_adam", settings(new Adam(byIteration))),
@@ -70,6 +74,11 @@ final class UpdaterCases {
                         dense(7).updater(new Sgd(new StepSchedule(iteration, 0.1, 0.5, 4))).build(),
                         dense(4).updater(new Sgd(new PolySchedule(iteration, 0.02, 2, 11))).build(),
                         classifier().updater(new Sgd(new SigmoidSchedule(iteration, 0.1, 0.5, 8))).build())));
+    }
+
+    /** Sorted, because the order of Map.of changes from one JVM to the next and ends up in the JSON. */
+    private static ISchedule table(ScheduleType type, Map<Integer, Double> values) {
+        return new MapSchedule(type, new TreeMap<>(values));
     }
 
     private static List<Case> rules() {
