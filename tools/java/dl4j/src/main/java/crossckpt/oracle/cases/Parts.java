@@ -29,8 +29,8 @@ final class Parts {
     static final int FEATURES = 5;
     static final int CLASSES = 3;
     static final int CHANNELS = 2;
-    static final int HEIGHT = 7;
-    static final int WIDTH = 6;
+    static final int HEIGHT = 8;
+    static final int WIDTH = 5;
     static final Data VECTORS = Data.of(Data.normal(FEATURES), Data.oneHot(CLASSES));
     static final Data REGRESSION = Data.of(Data.normal(FEATURES), Data.normal(CLASSES));
     static final Data IMAGES = Data.of(Data.normal(CHANNELS, HEIGHT, WIDTH), Data.oneHot(CLASSES));

@@ -45,7 +45,7 @@ final class PoolingCases {
     }
 
     private static SubsamplingLayer.Builder window(PoolingType type) {
-        return new SubsamplingLayer.Builder(type).kernelSize(3, 2).stride(2, 2);
+        return new SubsamplingLayer.Builder(type).kernelSize(3, 4).stride(2, 2);
     }
 
     private static Layer average(SubsamplingLayer.Builder window, boolean countPadding) {
