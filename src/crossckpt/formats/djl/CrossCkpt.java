@@ -67,7 +67,9 @@ import java.util.List;
 import java.util.Locale;
 import java.util.Map;
 import java.util.Random;
+import java.util.Set;
 import java.util.TreeMap;
+import java.util.TreeSet;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.Consumer;
 import java.util.function.Function;
@@ -280,6 +282,10 @@ public final class CrossCkpt {
                 Trainer trainer = model.newTrainer(config);
                 trainer.initialize(shapes);
                 restoreOptimizer.run();
+                if ((Integer) Fields.get(config.getOptimizer(), "numUpdate") > 0) {
+                    // A new trainer throws if its first gradients happen to sum to zero. The saved one was past that.
+                    Fields.set(trainer, "gradientsChecked", true);
+                }
                 done = true;
                 return trainer;
             } finally {
@@ -461,7 +467,10 @@ public final class CrossCkpt {
                     block.loadParameters(model.getNDManager(), in);
                 } catch (EOFException e) {
                     throw new MalformedModelException(
-                            misfit + "it ends early. The block has more layers, or the file is cut short.", e);
+                            misfit + "it ends early. The block has more or other layers, or the file is cut short.", e);
+                } catch (OutOfMemoryError e) {
+                    // A block that reads another kind's record takes any four bytes for a length, and allocates it.
+                    throw new MalformedModelException(misfit + "its layers are others, or memory is short.", e);
                 } catch (IOException | MalformedModelException | RuntimeException e) {
                     throw new MalformedModelException(
                             misfit + "its layers are others, or it is damaged (" + e.getMessage() + ").", e);
@@ -980,9 +989,19 @@ public final class CrossCkpt {
             }
 
             Map<String, Map<String, Map<Device, NDArray>>> slots = slots(optimizer);
+            // DJL would fill a missing slot with zeros, and Adam's mean over a zero variance is a huge step.
+            Set<String> slotsInUse = new TreeSet<>();
+            for (Map.Entry<String, JsonElement> entry : Json.entries(json, "state")) {
+                slotsInUse.addAll(entry.getValue().getAsJsonObject().keySet());
+            }
             List<Runnable> steps = new ArrayList<>();
             for (Map.Entry<String, JsonElement> entry : Json.entries(json, "state")) {
                 Parameter parameter = named(parameters, entry.getKey());
+                for (String slot : slotsInUse) {
+                    if (!entry.getValue().getAsJsonObject().has(slot)) {
+                        throw new IllegalArgumentException(entry.getKey() + " lacks " + slot);
+                    }
+                }
                 for (Map.Entry<String, JsonElement> slot : entry.getValue().getAsJsonObject().entrySet()) {
                     Map<String, Map<Device, NDArray>> target = slots.get(slot.getKey());
                     if (target == null) {
