@@ -170,9 +170,7 @@ class Job:
         probe_rows: int | None = None,
     ) -> Job:
         """The helper's save, which adds to `Result.saved`; or with `plain`, DJL's own `model.save`."""
-        return self._add(
-            "save", folder=_absolute(folder), name=name, plain=plain, epoch=epoch, probe_rows=probe_rows
-        )
+        return self._add("save", folder=_absolute(folder), name=name, plain=plain, epoch=epoch, probe_rows=probe_rows)
 
     def must_fail(self) -> Job:
         """Expect the last action to throw. The exception goes to `Result.errors`, and the job goes on."""

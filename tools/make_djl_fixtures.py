@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tools.djl_oracle import CURRENT, ROOT, XOR_REPORT, Job, Json, Result, described, fixed, run
 
@@ -63,7 +62,7 @@ def _cnn_bn(optimizer: Json, version: str = CURRENT) -> Case:
 
 
 # The clip is low enough to bite on most steps.
-_REGULARIZED = {"weightDecays": 0.05, "rescaleGrad": 0.5, "clipGrad": 0.02}
+_REGULARIZED: Json = {"weightDecays": 0.05, "rescaleGrad": 0.5, "clipGrad": 0.02}
 _COSINE = {"baseValue": 0.05, "finalValue": 0.005}
 
 CASES: dict[str, Case] = {
@@ -120,7 +119,7 @@ CASES: dict[str, Case] = {
 }
 
 
-def make_data(name: str, steps: int) -> dict[str, NDArray[Any]]:
+def make_data(name: str, steps: int) -> dict[str, Any]:
     """Rows for `steps` different batches. Inputs are multiples of 1/64, so that the file compresses."""
     case, rows = CASES[name], steps * BATCH_SIZE
     random = np.random.default_rng([zlib.crc32(name.encode()), steps])

@@ -175,7 +175,8 @@ final class Job {
 
     private void predict(long count) {
         try (NDManager batch = model.getNDManager().newSubManager()) {
-            NDList outputs = model.getBlock().forward(new ParameterStore(batch, false), rows(batch, x, 0, count), false);
+            NDList inputs = rows(batch, x, 0, count);
+            NDList outputs = model.getBlock().forward(new ParameterStore(batch, false), inputs, false);
             record("outputs").add(JsonArrays.encode(outputs.head()));
         }
     }

@@ -203,8 +203,9 @@ final class Networks {
         return headed(new TrainableWordEmbedding(words, 2), Blocks.batchFlattenBlock());
     }
 
+    /** Wider than the gated cells: two ReLU units can both be dead from the start. */
     private static Block rnn(RNN.Activation activation, int layers) {
-        return RNN.builder().setActivation(activation).setStateSize(2).setNumLayers(layers).build();
+        return RNN.builder().setActivation(activation).setStateSize(6).setNumLayers(layers).build();
     }
 
     private static Block recurrent(Block cell) {
