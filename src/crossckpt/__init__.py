@@ -1,1 +1,44 @@
 """Move a training run between frameworks, and resume it."""
+
+from crossckpt._version import __version__
+from crossckpt.api import ConvertResult, TrainResult, convert, resume_train
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.errors import (
+    CrossckptError,
+    DivergedError,
+    MachineError,
+    Mismatch,
+    MismatchError,
+    UnreadableError,
+    UnsupportedError,
+    UsageError,
+)
+from crossckpt.core.findings import Finding
+from crossckpt.core.tensor import Tensor
+from crossckpt.loading import load
+from crossckpt.saving import SaveResult, save
+from crossckpt.train.trainer import Step, Trainer
+
+__all__ = [
+    "Checkpoint",
+    "ConvertResult",
+    "CrossckptError",
+    "DivergedError",
+    "Finding",
+    "MachineError",
+    "Mismatch",
+    "MismatchError",
+    "SaveResult",
+    "Step",
+    "Tensor",
+    "TrainResult",
+    "Trainer",
+    "UnreadableError",
+    "UnsupportedError",
+    "UsageError",
+    "__version__",
+    "convert",
+    "load",
+    "resume_train",
+    "save",
+]

@@ -34,44 +34,75 @@ class Companion:
     is_generated: Callable[[bytes], bool]
 
 
-def write_file(
-    path: Path, fill: Callable[[BinaryIO], object], companions: Sequence[Companion] = (), *, force: bool
-) -> list[Path]:
-    """Write a file and its companions. The main file goes last; a reader must detect a companion of another."""
-    require_free(path, force=force)
-    if path.is_dir():
-        raise UsageError(f"{path}: expected a file name, found a folder. Choose another destination.")
-    changed = [companion for companion in companions if _needs_writing(companion, force)]
-    with _scratch_beside(path) as scratch:
-        for companion in changed:
-            (scratch / companion.path.name).write_bytes(companion.content)
-        with (scratch / path.name).open("wb") as stream:
-            fill(stream)
-        _flush_tree(scratch)
-        require_free(path, force=force)
-        for target in [*(companion.path for companion in changed), path]:
-            (scratch / target.name).replace(target)
-        _flush(path.parent)
-    return [path, *(companion.path for companion in companions)]
+@dataclass(frozen=True)
+class FileOutput:
+    """A file and its companions. The main file goes last, so a reader must detect a companion that is another's."""
+
+    path: Path
+    fill: Callable[[BinaryIO], object]
+    companions: Sequence[Companion] = ()
+
+    def check(self, *, force: bool) -> None:
+        """Raise now what `write` would raise about the destination."""
+        if self.path.is_dir():
+            raise UsageError(f"{self.path}: expected a file name, found a folder. Choose another destination.")
+        _require_free(self.path, force=force)
+        for companion in self.companions:
+            _needs_writing(companion, force)
+        _require_writable(self.path)
+
+    def write(self, *, force: bool) -> list[Path]:
+        self.check(force=force)
+        changed = [companion for companion in self.companions if _needs_writing(companion, force)]
+        with _scratch_beside(self.path) as scratch:
+            for companion in changed:
+                (scratch / companion.path.name).write_bytes(companion.content)
+            with (scratch / self.path.name).open("wb") as stream:
+                self.fill(stream)
+            _flush_tree(scratch)
+            with _locked(self.path.parent, wait=True):
+                _require_free(self.path, force=force)
+                for target in [*(companion.path for companion in changed), self.path]:
+                    (scratch / target.name).replace(target)
+            _flush(self.path.parent)
+        return [self.path, *(companion.path for companion in self.companions)]
 
 
-def write_folder(path: Path, fill: Callable[[Path], object], *, force: bool) -> None:
-    """Write a folder. The caller has checked that one already there is its own kind."""
-    require_free(path, force=force)
-    with _scratch_beside(path) as scratch:
-        staged = scratch / path.name
-        staged.mkdir()
-        fill(staged)
-        _flush_tree(staged)
-        require_free(path, force=force)
-        if not path.exists():
-            staged.rename(path)
-        elif not _exchange(staged, path):
-            shutil.rmtree(_aside(path), ignore_errors=True)
-            path.rename(_aside(path))
-            staged.rename(path)
-        _flush(path.parent)
-        shutil.rmtree(_aside(path), ignore_errors=True)
+@dataclass(frozen=True)
+class FolderOutput:
+    """A folder of files. `require_replaceable` raises for something at the path that even --force must spare."""
+
+    path: Path
+    fill: Callable[[Path], object]
+    require_replaceable: Callable[[Path], None]
+
+    def check(self, *, force: bool) -> None:
+        """Raise now what `write` would raise about the destination."""
+        _require_free(recovered(self.path), force=force)
+        if os.path.lexists(self.path):
+            self.require_replaceable(self.path)
+        _require_writable(self.path)
+
+    def write(self, *, force: bool) -> list[Path]:
+        self.check(force=force)
+        path = self.path.resolve()
+        with _scratch_beside(path) as scratch:
+            staged = scratch / path.name
+            staged.mkdir()
+            self.fill(staged)
+            _flush_tree(staged)
+            names = sorted(each.name for each in staged.iterdir())
+            with _locked(path.parent, wait=True):
+                _require_free(path, force=force)
+                if not path.exists():
+                    staged.rename(path)
+                elif not _exchange(staged, path):
+                    shutil.rmtree(_aside(path), ignore_errors=True)
+                    path.rename(_aside(path))
+                    staged.rename(path)
+                _flush(path.parent)
+                shutil.rmtree(_aside(path), ignore_errors=True)
+        return [self.path / name for name in names]
 
 
 def recovered(path: Path) -> Path:
@@ -79,9 +110,17 @@ def recovered(path: Path) -> Path:
     return _aside(path) if not path.exists() and _aside(path).is_dir() else path
 
 
-def require_free(path: Path, *, force: bool) -> None:
+def _require_free(path: Path, *, force: bool) -> None:
     if not force and os.path.lexists(path):
         raise UsageError(f"{path} already exists. Pass --force to replace it, or choose another destination.")
+
+
+def _require_writable(path: Path) -> None:
+    folder = next(each for each in path.absolute().parents if each.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise MachineError(
+            f"{path}: expected {folder} to be a folder that you may write in. Choose another destination."
+        )
 
 
 def _needs_writing(companion: Companion, force: bool) -> bool:
@@ -95,7 +134,7 @@ def _needs_writing(companion: Companion, force: bool) -> bool:
             f"{companion.path} belongs beside the output, but a file of that name exists and crossckpt did not "
             "generate it. Choose another name for the output."
         )
-    require_free(companion.path, force=force)
+    _require_free(companion.path, force=force)
     return True
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from crossckpt.core.errors import Mismatch, MismatchError
+from crossckpt.core.errors import Mismatch, MismatchError, UsageError
 from crossckpt.core.findings import Finding
 from crossckpt.core.network import Network
 from crossckpt.core.normalizer import Normalizer
@@ -17,10 +17,14 @@ from crossckpt.core.tensor import Tensor
 
 
 class Origin(Record, frozen=True):
-    """The framework that the run came from, and its own settings as JSON data. Never a copy of the tensors."""
+    """The framework that the run came from, and its own settings as JSON data. Never a copy of the tensors.
+
+    arch_advice: for a source with no network, what its reader can suggest for --arch.
+    """
 
     format: str
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
+    arch_advice: str = ""
 
 
 class DataPosition(Record, frozen=True):
@@ -75,6 +79,12 @@ class Checkpoint:
     @property
     def trainable(self) -> tuple[str, ...]:
         return tuple(name for name in self.tensors if name not in self.buffers and name not in self.frozen)
+
+    def require_network(self, purpose: str) -> Network:
+        if self.network is None:
+            advice = self.origin.arch_advice or "Pass --arch."
+            raise UsageError(f"{purpose} needs a network, and the source has only tensors. {advice}")
+        return self.network
 
     def _network_mismatches(self) -> Iterator[Mismatch]:
         for name, spec in (self.network.tensor_specs() if self.network else {}).items():

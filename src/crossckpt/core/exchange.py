@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from crossckpt.core.atomic import FileOutput, FolderOutput
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
 from crossckpt.core.layers import TensorSpec
@@ -42,15 +43,10 @@ class Hints:
 
 @dataclass(frozen=True)
 class WritePlan:
-    """Files to write, worked out but not yet written, so that --strict can refuse before the disk is touched."""
+    """Files to write, worked out but not yet written, so that a refusal comes before the disk is touched."""
 
     findings: tuple[Finding, ...]
-    write: "Write"
-
-
-class Write(Protocol):
-    def __call__(self, *, force: bool) -> list[Path]:
-        """Write atomically, and return the paths with the main one first."""
+    output: FileOutput | FolderOutput
 
 
 class Reader(Protocol):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from crossckpt.core.conventions import PYTORCH_CONVENTIONS, Conventions
 from crossckpt.core.errors import UnreadableError, UnsupportedError, UsageError
 from crossckpt.core.exchange import Reader, Writer
 from crossckpt.core.files import first_bytes, zip_names
@@ -16,6 +17,7 @@ class Format:
     suffixes: tuple[str, ...]
     reads: bool = False
     writes: bool = False
+    has_conventions: bool = False
 
     def reader(self) -> Reader:
         if not self.reads:
@@ -31,7 +33,7 @@ class Format:
 # Sources are tried in this order, so a format without a signature goes last.
 FORMATS = (
     Format("bundle", (".crossckpt",), reads=True, writes=True),
-    Format("dl4j", (".zip",), reads=True),
+    Format("dl4j", (".zip",), reads=True, has_conventions=True),
     Format("pytorch", (".pt", ".pth"), reads=True, writes=True),
     Format("djl", (".params",)),
     Format("nntrainer", (".bin",)),
@@ -67,6 +69,13 @@ def of_target(path: Path) -> Format:
             return each
     suffixes = ", ".join(suffix for each in FORMATS if each.writes for suffix in each.suffixes)
     raise UsageError(f"{path}: the suffix names no format. End the name in one of {suffixes}, or pass --to.")
+
+
+def conventions_of(name: str) -> Conventions:
+    """What --loss and --optimizer mean for a run from this framework: its `conventions` module, or else PyTorch's."""
+    if any(each.name == name and each.has_conventions for each in FORMATS):
+        return cast(Conventions, importlib.import_module(f"{__name__}.{name}.conventions").CONVENTIONS)
+    return PYTORCH_CONVENTIONS
 
 
 def _names(ability: str) -> str:

@@ -21,11 +21,15 @@ class Activation(BaseLayer, frozen=True):
     clip: x held within [alpha, beta].            hard_sigmoid: alpha * x + beta, held within [0, 1].
     gelu: the exact form, with erf.               gelu_tanh: PyTorch's approximate="tanh".
     gelu_sigmoid: x * sigmoid(1.702 * x).         swish: x * sigmoid(x).
+
+    unit_slope_at_kinks: exactly on a kink of leaky_relu, elu, clip or hard_sigmoid, the gradient is that of the linear
+        part, as in DL4J. PyTorch takes the other side's. Zero biases on blank inputs land there.
     """
 
     kind: ActivationKind
     alpha: float = 0.0
     beta: float = 0.0
+    unit_slope_at_kinks: bool = False
 
 
 class Softmax(BaseLayer, frozen=True):

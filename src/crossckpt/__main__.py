@@ -1,0 +1,3 @@
+from crossckpt.cli import main
+
+main()

@@ -1,0 +1,132 @@
+"""The commands, as functions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from typing_extensions import Unpack
+
+from crossckpt import arch
+from crossckpt.core.errors import DivergedError, UsageError
+from crossckpt.core.findings import Finding, require_exact
+from crossckpt.engine import Device
+from crossckpt.loading import PathLike, SourceOptions, load_with_format
+from crossckpt.saving import SaveResult, plan_save, save
+from crossckpt.train.metrics import metrics_log
+from crossckpt.train.signals import on_interrupt
+from crossckpt.train.sources import Data, read_data
+from crossckpt.train.trainer import Step, Trainer
+
+
+@dataclass(frozen=True)
+class ConvertResult(SaveResult):
+    """Here `findings` covers both reading and writing."""
+
+    source_format: str
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """`steps` is the work done now, `iteration` and `epoch` the run's totals, and `loss` the last step's."""
+
+    steps: int
+    iteration: int
+    epoch: int
+    loss: float | None
+    device: str
+    interrupted: bool
+    files: tuple[Path, ...]
+    findings: tuple[Finding, ...]
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    target_format: str | None = None,
+    strict: bool = False,
+    force: bool = False,
+    **options: Unpack[SourceOptions],
+) -> ConvertResult:
+    """Read one format and write another. With `strict`, anything short of exact raises UnsupportedError."""
+    checkpoint, source_format = load_with_format(source, options)
+    if Path(destination).exists() and Path(destination).resolve() == Path(source).resolve():
+        raise UsageError(f"{destination} is the source itself. Choose another destination.")
+    if strict:
+        require_exact([*checkpoint.findings, *plan_save(checkpoint, Path(destination), target_format)[1].findings])
+    saved = save(checkpoint, destination, target_format=target_format, force=force)
+    findings = tuple(dict.fromkeys([*checkpoint.findings, *saved.findings]))
+    return ConvertResult(saved.target_format, saved.files, findings, saved.warnings, source_format)
+
+
+def resume_train(
+    source: PathLike,
+    data: Data,
+    out: PathLike,
+    *,
+    steps: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    seed: int | None = None,
+    fresh_optimizer: bool = False,
+    save_every: int | None = None,
+    device: Device = "cpu",
+    metrics: PathLike | None = None,
+    target_format: str | None = None,
+    force: bool = False,
+    on_step: Callable[[Step], object] | None = None,
+    **options: Unpack[SourceOptions],
+) -> TrainResult:
+    """Train on from `source`, and save to `out`.
+
+    Ctrl-C or SIGTERM finishes the step, saves and returns. A loss that is not finite saves the last good state and
+    raises DivergedError.
+    """
+    if save_every is not None and save_every < 1:
+        raise UsageError(f"--save-every: expected a positive number of steps, found {save_every}.")
+    arrays = read_data(data)
+    if arch.is_torch_module(options.get("arch") or "") and not options.get("input_shape") and "x" in arrays.arrays:
+        options["input_shape"] = arrays.arrays["x"].shape[1:]
+    trainer = Trainer(source, device=device, fresh_optimizer=fresh_optimizer, **options)
+    # A destination that will be refused must not cost the training.
+    plan_save(trainer.checkpoint, Path(out), target_format)[1].output.check(force=force)
+    first_iteration, interrupted = trainer.iteration, False
+    saves: dict[int, SaveResult] = {}
+
+    def save_once() -> SaveResult:
+        if trainer.iteration not in saves:
+            saves[trainer.iteration] = trainer.save(out, target_format=target_format, force=force or bool(saves))
+        return saves[trainer.iteration]
+
+    def interrupt() -> None:
+        nonlocal interrupted
+        interrupted = True
+        trainer.stop()
+
+    with on_interrupt(interrupt), metrics_log(Path(metrics) if metrics else None, restart=force) as record:
+
+        def after_step(step: Step) -> None:
+            record(step)
+            if on_step:
+                on_step(step)
+            if save_every and (step.iteration - first_iteration) % save_every == 0:
+                save_once()
+
+        try:
+            losses = trainer.train(
+                arrays,
+                steps=steps,
+                epochs=epochs,
+                batch_size=batch_size,
+                shuffle=shuffle,
+                seed=seed,
+                on_step=after_step,
+            )
+        except DivergedError as error:
+            save_once()
+            raise DivergedError(f"{error} {out} holds the last good state, at iteration {trainer.iteration}.") from None
+        saved = save_once()
+    findings = tuple(dict.fromkeys([*trainer.findings, *saved.findings]))
+    loss = losses[-1] if losses else None
+    return TrainResult(len(losses), trainer.iteration, trainer.epoch, loss, device, interrupted, saved.files, findings)

@@ -1,0 +1,36 @@
+"""crossckpt convert."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import click
+
+from crossckpt import api
+from crossckpt.cli import options, render
+
+
+@click.command()
+@click.argument("source", metavar="SRC", type=options.PATH)
+@click.argument("destination", metavar="DST", type=options.PATH)
+@options.target_format
+@click.option("--strict", is_flag=True, help="Fail unless the conversion is exact.")
+@options.force
+@options.source_options
+def convert(source: Path, destination: Path, as_json: bool, **settings: Any) -> None:
+    """Convert a checkpoint, with its training state.
+
+    The suffix of DST picks the format, and .crossckpt is the neutral bundle.
+    """
+    result = api.convert(source, destination, **settings)
+    render.findings(result.findings)
+    for warning in result.warnings:
+        render.say(f"warning: {warning}", warning=True)
+    if as_json:
+        render.json_object(dataclasses.asdict(result))
+        return
+    inexact = sum(finding.kind != "interface" for finding in result.findings)
+    verdict = f"with {inexact} finding{'s' * (inexact > 1)}" if inexact else "exactly"
+    render.say(f"Converted {result.source_format} to {result.target_format} {verdict}:")
+    for path in result.files:
+        render.say(f"  {path}")

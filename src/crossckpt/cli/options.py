@@ -1,0 +1,42 @@
+"""The options that commands share."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Existence and rights are checked by the library, whose errors have the right exit codes.
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _shape(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    sizes = re.split(r"\s*[,x:]\s*|\s+", text.strip("()[], "))
+    if not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", size) for size in sizes):
+        raise click.BadParameter(f"expected positive sizes such as 1,28,28, without the batch axis, found {text!r}.")
+    return tuple(map(int, sizes))
+
+
+_SOURCE_OPTIONS = [
+    click.option("--from", "source_format", metavar="FORMAT", help="The source's format. Default: by its content."),
+    click.option("--arch", metavar="ARCH", help="The network, for a source that has none: file.py:callable."),
+    click.option("--input-shape", metavar="1,28,28", callback=_shape, help="The shape of one input row."),
+    click.option("--loss", metavar="NAME", help="mse, mae, cross-entropy, binary-cross-entropy, ..."),
+    click.option("--optimizer", metavar="NAME", help="sgd, momentum, nesterov, adam or adamw."),
+    click.option("--lr", type=float, help="A fixed learning rate."),
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too."),
+]
+
+target_format = click.option("--to", "target_format", metavar="FORMAT", help="The target's format. Default: by suffix.")
+force = click.option("--force", is_flag=True, help="Replace an existing destination.")
+
+
+def source_options(command: F) -> F:
+    for option in reversed(_SOURCE_OPTIONS):
+        command = option(command)
+    return command

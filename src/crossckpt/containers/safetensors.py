@@ -1,0 +1,79 @@
+"""safetensors files. The library validates what is read; its writer cannot stream and is not deterministic."""
+
+import struct
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+
+from crossckpt.core.errors import UnreadableError, UnsupportedError
+from crossckpt.core.files import Buffer, map_file
+from crossckpt.core.tensor import Array, DType, Tensor, item_size, numpy_dtype, raw_bytes
+
+_CODES: dict[DType, str] = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32",
+    "int16": "I16", "int8": "I8", "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8", "bool": "BOOL",
+}  # fmt: skip
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_METADATA = "__metadata__"
+_LENGTH = struct.Struct("<Q")
+
+
+class Placement:
+    """Where each tensor will lie in the file, known before any is loaded."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+        if _METADATA in tensors:
+            raise UnsupportedError(f"safetensors reserves the name {_METADATA!r}. Rename that tensor in the source.")
+        # Widest dtype first, so that every tensor is aligned with no gaps.
+        self._tensors = dict(sorted(tensors.items(), key=lambda item: -item_size(item[1].dtype)))
+        entries: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
+        starts, end = {}, 0
+        for name, tensor in self._tensors.items():
+            starts[name], end = end, end + tensor.nbytes
+            entries[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
+        text = msgspec.json.encode(entries)
+        text += b" " * (-len(text) % 8)
+        self._header = _LENGTH.pack(len(text)) + text
+        self.offsets = {name: len(self._header) + start for name, start in starts.items()}
+
+    def write(self, stream: BinaryIO, observe: Callable[[str, memoryview], None] | None = None) -> None:
+        """One tensor is in memory at a time, and `observe` sees its bytes."""
+        stream.write(self._header)
+        for name, tensor in self._tensors.items():
+            content = raw_bytes(tensor.numpy())
+            if observe:
+                observe(name, content)
+            stream.write(content)
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The mapped tensors, in the header's order, and the metadata."""
+    import safetensors
+
+    buffer = map_file(path)
+    try:
+        with safetensors.safe_open(path, framework="numpy"):
+            data_start = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+        entries = msgspec.json.decode(buffer[_LENGTH.size : data_start])
+    except (safetensors.SafetensorError, msgspec.DecodeError, OSError) as error:
+        raise UnreadableError(
+            f"{path}: expected a whole safetensors file, found a damaged one ({error}). Copy it again."
+        ) from error
+    metadata = entries.pop(_METADATA, None) or {}
+    tensors = {}
+    for name, entry in entries.items():
+        if entry["dtype"] not in _DTYPES:
+            raise UnsupportedError(f"{path}: tensor {name!r} is of type {entry['dtype']}. Save it as float32 instead.")
+        offset = data_start + entry["data_offsets"][0]
+        tensors[name] = _mapped(buffer, offset, tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+    return tensors, metadata
+
+
+def _mapped(buffer: Buffer, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    def load() -> Array:
+        return np.ndarray(shape, numpy_dtype(dtype), memoryview(buffer), offset)
+
+    return Tensor(shape, dtype, load)

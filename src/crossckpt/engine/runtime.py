@@ -1,0 +1,79 @@
+"""The calls into onnxruntime."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import onnx
+
+from crossckpt.core.errors import MachineError, UnsupportedError
+from crossckpt.core.tensor import Array
+from crossckpt.engine import Device
+from crossckpt.graph.forward import ForwardGraph
+
+_ERRORS_ONLY = 3
+
+
+def require_training(device: Device) -> None:
+    if not hasattr(_native(), "GradientGraphBuilder"):
+        raise MachineError(
+            "Training needs onnxruntime-training, and the installed onnxruntime is a build without it. Use Python 3.10 "
+            f"to 3.12 (this is {sys.version_info.major}.{sys.version_info.minor}) in an environment with no other "
+            "onnxruntime package. There is no build for Linux on Arm."
+        )
+    if device == "cuda":
+        raise MachineError("This release cannot train on CUDA, and will not use the CPU instead. Pass --device cpu.")
+
+
+def with_backward_pass(forward: ForwardGraph, parameters: Iterable[str]) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """The forward graph with gradients as further outputs, and their names by parameter."""
+    values = {name: forward.tensors[name] for name in parameters}
+    try:
+        builder = _native().GradientGraphBuilder(
+            forward.model.SerializeToString(), {forward.minimized}, set(values.values()), forward.minimized, _options()
+        )
+        builder.build()
+    except RuntimeError as error:
+        raise UnsupportedError(f"onnxruntime cannot derive this network's gradients: {error}") from error
+    model = onnx.load_from_string(builder.get_model())
+    graph = model.graph
+    real_inputs = [each for each in graph.input if each.name not in forward.detached]
+    del graph.input[:]
+    graph.input.extend(real_inputs)
+    graph.node.extend(onnx.helper.make_node("Identity", [value], [name]) for name, value in forward.detached.items())
+    published = {each.name for each in graph.output}
+    graph.output.extend(each for each in forward.model.graph.output if each.name not in published)
+    return model, {name: f"{value}_grad" for name, value in values.items()}
+
+
+class BoundSession:
+    """A graph whose inputs and outputs are fixed arrays, so that a run copies nothing."""
+
+    def __init__(self, model: onnx.ModelProto, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
+        self._arrays = [*inputs.values(), *outputs.values()]  # The binding holds bare addresses.
+        self._session = _onnxruntime().InferenceSession(model.SerializeToString(), _options(), ["CPUExecutionProvider"])
+        self._binding = self._session.io_binding()
+        for bind, arrays in [(self._binding.bind_input, inputs), (self._binding.bind_output, outputs)]:
+            for name, array in arrays.items():
+                bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+
+    def run(self) -> None:
+        self._session.run_with_iobinding(self._binding)
+
+
+def _options() -> Any:
+    options = _onnxruntime().SessionOptions()
+    options.log_severity_level = _ERRORS_ONLY
+    return options
+
+
+def _native() -> Any:
+    return _onnxruntime().capi._pybind_state
+
+
+def _onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise MachineError(f"onnxruntime cannot be loaded ({error}). Install crossckpt again.") from error
+    return onnxruntime

@@ -1,0 +1,82 @@
+"""The memory of a run: weights, gradients and slots, in flat vectors with a view for each parameter."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.tensor import Array, Tensor
+from crossckpt.graph.update import Segment
+
+# Vector kernels round the same way in every run only if their operands start at the same place in a cache line.
+_ALIGNMENT = 64
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+    length = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(length + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return np.ndarray(shape, dtype, raw, start)
+
+
+class State:
+    """`vectors[i]` has segment i's "weights", "gradient" and slots. The other members are views by tensor name."""
+
+    def __init__(self, checkpoint: Checkpoint, segments: Sequence[Segment]) -> None:
+        self._start = checkpoint
+        self._segments = segments
+        self.steps_taken = 0
+        self.changed: set[str] = set()
+        self.vectors: list[dict[str, Array]] = []
+        self.gradients: dict[str, Array] = {}
+        self._tensors: dict[str, Array] = {}
+        self._slots: dict[str, dict[str, Array]] = {}
+        for segment in segments:
+            self._add(segment)
+
+    def tensor(self, name: str) -> Array:
+        """The live value of any tensor. One that the optimizer does not own is loaded on first use."""
+        if name not in self._tensors:
+            stored = self._start.tensors[name]
+            array = aligned_zeros(stored.shape, np.float32 if stored.is_float else stored.dtype)
+            array[...] = stored.numpy()
+            self._tensors[name] = array
+        return self._tensors[name]
+
+    def snapshot(self) -> Checkpoint:
+        start = self._start
+        if not self.steps_taken or start.optimizer is None:
+            return start
+
+        def copy(array: Array, name: str) -> Tensor:
+            # Rounding back to half precision would make a resumed run differ from an unbroken one.
+            return Tensor.of(array.astype(np.float64 if start.tensors[name].dtype == "float64" else array.dtype))
+
+        steps = {name: each.steps + self.steps_taken for each in self._segments for name in each.parameters}
+        tensors = {name: copy(self._tensors[name], name) for name in {*steps, *self.changed}}
+        slots = {name: {slot: copy(each, name) for slot, each in own.items()} for name, own in self._slots.items()}
+        return dataclasses.replace(
+            start,
+            tensors={**start.tensors, **tensors},
+            slots={**start.slots, **slots},
+            optimizer=msgspec.structs.replace(start.optimizer, steps=start.optimizer.steps | steps),
+        )
+
+    def _add(self, segment: Segment) -> None:
+        stored = {name: self._start.tensors[name] for name in segment.parameters}
+        size = sum(tensor.size for tensor in stored.values())
+        vectors = {kind: aligned_zeros((size,)) for kind in ("weights", "gradient", *segment.group.rule.slots)}
+        self.vectors.append(vectors)
+        offset = 0
+        for name, tensor in stored.items():
+            views = {kind: each[offset : offset + tensor.size].reshape(tensor.shape) for kind, each in vectors.items()}
+            offset += tensor.size
+            for kind, source in {"weights": tensor, **self._start.slots.get(name, {})}.items():
+                views[kind][...] = source.numpy()
+            self._tensors[name], self.gradients[name] = views.pop("weights"), views.pop("gradient")
+            if views:
+                self._slots[name] = views

@@ -1,0 +1,1 @@
+"""The neutral bundle: a manifest, two safetensors files and an ONNX model."""

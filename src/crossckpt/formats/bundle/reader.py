@@ -1,0 +1,94 @@
+"""Bundle to Checkpoint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from crossckpt.containers import safetensors
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.description import assemble
+from crossckpt.core.errors import MismatchError, UnreadableError, UnsupportedError
+from crossckpt.core.exchange import Hints
+from crossckpt.core.files import map_file
+from crossckpt.core.shapes import show
+from crossckpt.core.tensor import Array, Tensor, raw_bytes
+from crossckpt.formats.bundle.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    OPTIMIZER,
+    WEIGHTS,
+    Manifest,
+    TensorEntry,
+    checksum,
+)
+
+_CURE = "Copy the bundle again, or convert it again from its source."
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def recognizes(path: Path) -> bool:
+    return (path / MANIFEST).is_file() or (path / WEIGHTS).is_file()
+
+
+def read(path: Path, hints: Hints) -> Checkpoint:
+    manifest = _read_manifest(path / MANIFEST)
+    for entry in manifest.files:
+        if entry.checksum:
+            _require_checksum(path / entry.name, "the file", entry.checksum, map_file(path / entry.name))
+    tensors = _read_tensors(path / WEIGHTS, manifest.tensors)
+    slots: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in (_read_tensors(path / OPTIMIZER, manifest.slots) if manifest.slots else {}).items():
+        parameter, _, slot = key.rpartition("/")
+        slots.setdefault(parameter, {})[slot] = tensor
+    try:
+        if manifest.network:
+            manifest.network.shapes()
+        return assemble(manifest, tensors, slots)
+    except MismatchError as error:
+        raise MismatchError(f"{path / MANIFEST}: {error}. {_CURE}", error.mismatches) from None
+
+
+def _read_manifest(path: Path) -> Manifest:
+    content = map_file(path)[:]
+    try:
+        version = msgspec.json.decode(content, type=_Versioned).format_version
+        if version > FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{path}: expected format_version {FORMAT_VERSION} or lower, found {version}. Upgrade crossckpt."
+            )
+        return msgspec.json.decode(content, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UnreadableError(
+            f"{path}: not a valid manifest: {error}. {_CURE} If a newer crossckpt wrote it, upgrade."
+        ) from error
+
+
+def _read_tensors(path: Path, entries: Sequence[TensorEntry]) -> dict[str, Tensor]:
+    stored, _ = safetensors.read(path)
+    expected = {entry.name: f"{entry.dtype} {show(entry.shape)}" for entry in entries}
+    found = {name: f"{tensor.dtype} {show(tensor.shape)}" for name, tensor in stored.items()}
+    for name in expected | found:
+        if expected.get(name) != found.get(name):
+            raise UnreadableError(
+                f"{path}: for tensor {name!r} the manifest has {expected.get(name, 'nothing')}, and the file has "
+                f"{found.get(name, 'nothing')}. {_CURE}"
+            )
+    return {entry.name: _verified(path, entry, stored[entry.name]) for entry in entries}
+
+
+def _verified(path: Path, entry: TensorEntry, tensor: Tensor) -> Tensor:
+    def load() -> Array:
+        array = tensor.load()
+        _require_checksum(path, f"tensor {entry.name!r}", entry.checksum, raw_bytes(array))
+        return array
+
+    return Tensor(tensor.shape, tensor.dtype, load)
+
+
+def _require_checksum(path: Path, what: str, expected: str, content: object) -> None:
+    if (found := checksum(content)) != expected:
+        raise UnreadableError(f"{path}: {what} is damaged: expected checksum {expected}, found {found}. {_CURE}")

@@ -1,0 +1,74 @@
+"""Checkpoint to bundle."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import onnx
+
+from crossckpt.containers.safetensors import Placement
+from crossckpt.core.atomic import FolderOutput
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.description import describe
+from crossckpt.core.errors import UsageError
+from crossckpt.core.exchange import WritePlan
+from crossckpt.core.tensor import Tensor
+from crossckpt.formats.bundle import manifest
+from crossckpt.formats.bundle.manifest import MANIFEST, MODEL, OPTIMIZER, WEIGHTS, FileEntry, Manifest, TensorEntry
+from crossckpt.graph.inference import inference_model, precision_findings
+
+
+def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
+    output = FolderOutput(path, lambda folder: _fill(checkpoint, folder), _require_only_a_bundle)
+    return WritePlan(tuple(precision_findings(checkpoint, MODEL)), output)
+
+
+def _fill(checkpoint: Checkpoint, folder: Path) -> None:
+    slots = {
+        f"{name}/{slot}": tensor
+        for name in checkpoint.tensors
+        for slot, tensor in sorted(checkpoint.slots.get(name, {}).items())
+    }
+    weights = Placement(checkpoint.tensors)
+    tensor_entries = _write_tensors(folder / WEIGHTS, weights, checkpoint.tensors)
+    slot_entries = _write_tensors(folder / OPTIMIZER, Placement(slots), slots) if slots else ()
+    files = [FileEntry(WEIGHTS), FileEntry(OPTIMIZER)] if slots else [FileEntry(WEIGHTS)]
+
+    def point_into_weights(name: str, initializer: onnx.TensorProto) -> None:
+        initializer.data_location = onnx.TensorProto.EXTERNAL
+        place = {"location": WEIGHTS, "offset": weights.offsets[name], "length": checkpoint.tensors[name].nbytes}
+        for key, value in place.items():
+            initializer.external_data.add(key=key, value=str(value))
+
+    if checkpoint.network:
+        model = inference_model(checkpoint, checkpoint.network, point_into_weights).SerializeToString()
+        (folder / MODEL).write_bytes(model)
+        files.append(FileEntry(MODEL, manifest.checksum(model)))
+    content = Manifest(
+        **msgspec.structs.asdict(describe(checkpoint)),
+        format_version=1,
+        files=tuple(files),
+        tensors=tensor_entries,
+        slots=slot_entries,
+    )
+    (folder / MANIFEST).write_bytes(manifest.encode(content))
+
+
+def _write_tensors(path: Path, placement: Placement, tensors: Mapping[str, Tensor]) -> tuple[TensorEntry, ...]:
+    checksums: dict[str, str] = {}
+    with path.open("wb") as stream:
+        placement.write(stream, lambda name, content: checksums.update({name: manifest.checksum(content)}))
+    return tuple(TensorEntry(name, tensor.shape, tensor.dtype, checksums[name]) for name, tensor in tensors.items())
+
+
+def _require_only_a_bundle(path: Path) -> None:
+    """Replacing deletes the whole folder, so it must hold nothing of the user's."""
+    if not path.is_dir():
+        raise UsageError(f"{path}: expected a bundle to replace, found a file. Choose another destination.")
+    own = {MANIFEST, WEIGHTS, OPTIMIZER, MODEL, ".DS_Store"}
+    names = {each.name for each in path.iterdir()}
+    if others := sorted(names - own if {MANIFEST, WEIGHTS} & names else names):
+        raise UsageError(
+            f"{path}: expected a bundle to replace, found other files in it ({', '.join(others[:4])}). "
+            "Move them out, or choose another destination."
+        )

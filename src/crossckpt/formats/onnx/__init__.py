@@ -1,0 +1,1 @@
+"""A single ONNX file for inference: a weights-only target."""

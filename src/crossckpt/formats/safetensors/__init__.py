@@ -1,0 +1,1 @@
+"""A single safetensors file: a weights-only target."""

@@ -1,0 +1,51 @@
+"""The inference graph that goes into `model.onnx`."""
+
+from collections.abc import Callable
+
+import onnx
+
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.findings import Finding
+from crossckpt.core.network import Network
+from crossckpt.core.shapes import Shape
+from crossckpt.graph.builder import Dimensions, GraphBuilder, element_type
+from crossckpt.graph.layers import lower_nodes
+
+
+def inference_model(
+    checkpoint: Checkpoint, network: Network, store: Callable[[str, onnx.TensorProto], None]
+) -> onnx.ModelProto:
+    """`store` gives each initializer its bytes, or says where they are, from the tensor's name."""
+    ends = [each.name for each in network.inputs] + [each.name for each in network.outputs]
+    graph = GraphBuilder(reserved=ends)
+    tensors = {}
+    for name in _float_tensors(checkpoint, network):
+        tensor = checkpoint.tensors[name]
+        value = graph.name(name)
+        store(name, graph.graph.initializer.add(name=value, dims=tensor.shape, data_type=element_type(tensor.dtype)))
+        tensors[name] = value if tensor.dtype == "float32" else graph.op("Cast", value, to=onnx.TensorProto.FLOAT)
+
+    shapes = network.shapes()
+    inputs = {
+        each.name: graph.input(each.name, _dimensions(each.name, each.shape), each.dtype) for each in network.inputs
+    }
+    values = lower_nodes(graph, network.nodes, shapes, inputs, tensors, training=None)
+    for output in network.outputs:
+        graph.output(output.name, values[output.node], _dimensions(output.name, shapes[output.node]))
+    return graph.model()
+
+
+def precision_findings(checkpoint: Checkpoint, subject: str) -> list[Finding]:
+    """Graphs compute in float32, whatever the tensors are stored as."""
+    names = _float_tensors(checkpoint, checkpoint.network) if checkpoint.network else []
+    others = sorted({checkpoint.tensors[name].dtype for name in names} - {"float32"})
+    detail = f"computes in float32, where the source's tensors are {' and '.join(others)}"
+    return [Finding("approximated", subject, detail)] if others else []
+
+
+def _float_tensors(checkpoint: Checkpoint, network: Network) -> list[str]:
+    return [name for name in network.tensor_specs() if checkpoint.tensors[name].is_float]
+
+
+def _dimensions(name: str, shape: Shape) -> Dimensions:
+    return ["batch", *(size or f"{name}_axis{axis}" for axis, size in enumerate(shape, start=1))]

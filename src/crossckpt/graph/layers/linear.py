@@ -1,0 +1,15 @@
+"""Dense and embedding layers."""
+
+from crossckpt.core.layers import Dense, Embedding
+from crossckpt.graph.layers.site import Site
+
+
+def dense(layer: Dense, site: Site) -> str:
+    graph = site.graph
+    if site.rank == 2 and layer.bias:
+        return graph.op("Gemm", site.x, site.tensors["weight"], site.tensors["bias"], transB=1)
+    return site.with_bias(graph.op("MatMul", site.x, graph.op("Transpose", site.tensors["weight"], perm=[1, 0])))
+
+
+def embedding(layer: Embedding, site: Site) -> str:
+    return site.graph.op("Gather", site.tensors["weight"], site.x, axis=0)

@@ -1,0 +1,89 @@
+"""Activations and dropout. Many ONNX activations have no gradient, so they are spelled with operators that do."""
+
+import math
+from collections.abc import Callable
+
+from crossckpt.core.layers import Activation, ActivationKind, Dropout, PRelu, Softmax
+from crossckpt.graph.builder import GraphBuilder, Operand
+from crossckpt.graph.layers.site import Mask, Site
+
+_SELU_ALPHA = 1.6732632423543772
+_SELU_SCALE = 1.0507009873554805
+
+
+def _by_sign(graph: GraphBuilder, x: str, positive: Operand, otherwise: Operand, with_zero: bool = False) -> str:
+    return graph.op("Where", graph.op("GreaterOrEqual" if with_zero else "Greater", x, 0.0), positive, otherwise)
+
+
+def softplus(graph: GraphBuilder, x: str) -> str:
+    """log(1 + exp(x)), without overflow, and with the right slope at 0."""
+    tail = graph.op("Exp", _by_sign(graph, x, graph.op("Neg", x), x))
+    return graph.op("Add", graph.op("Relu", x), graph.op("Log", graph.op("Add", tail, 1.0)))
+
+
+def clip(graph: GraphBuilder, x: str, low: float, high: float, with_bounds: bool = False) -> str:
+    """A value on a bound has a gradient only `with_bounds`. NaN stays NaN."""
+    below, above = ("Less", "Greater") if with_bounds else ("LessOrEqual", "GreaterOrEqual")
+    return graph.op("Where", graph.op(above, x, high), high, graph.op("Where", graph.op(below, x, low), low, x))
+
+
+def _hard_sigmoid(graph: GraphBuilder, x: str, layer: Activation) -> str:
+    return clip(graph, graph.op("Add", graph.op("Mul", x, layer.alpha), layer.beta), 0, 1, layer.unit_slope_at_kinks)
+
+
+def _elu(graph: GraphBuilder, x: str, alpha: float, with_zero: bool) -> str:
+    # The branch that is not taken must stay finite too, or its zero gradient turns into NaN.
+    decayed = graph.op("Sub", graph.op("Exp", _by_sign(graph, x, 0.0, x)), 1.0)
+    return _by_sign(graph, x, x, graph.op("Mul", decayed, alpha), with_zero)
+
+
+def _half_gate(graph: GraphBuilder, x: str, odd_function: str) -> str:
+    return graph.op("Mul", graph.op("Mul", x, 0.5), graph.op("Add", odd_function, 1.0))
+
+
+def _gelu_tanh(graph: GraphBuilder, x: str) -> str:
+    cubic = graph.op("Add", x, graph.op("Mul", graph.op("Mul", graph.square(x), x), 0.044715))
+    return _half_gate(graph, x, graph.op("Tanh", graph.op("Mul", cubic, math.sqrt(2 / math.pi))))
+
+
+_ACTIVATIONS: dict[ActivationKind, Callable[[GraphBuilder, str, Activation], str]] = {
+    "identity": lambda g, x, _: g.op("Identity", x),
+    "relu": lambda g, x, _: g.op("Relu", x),
+    "sigmoid": lambda g, x, _: g.op("Sigmoid", x),
+    "tanh": lambda g, x, _: g.op("Tanh", x),
+    "leaky_relu": lambda g, x, layer: _by_sign(g, x, x, g.op("Mul", x, layer.alpha), layer.unit_slope_at_kinks),
+    "elu": lambda g, x, layer: _elu(g, x, layer.alpha, layer.unit_slope_at_kinks),
+    "selu": lambda g, x, _: g.op("Mul", _elu(g, x, _SELU_ALPHA, False), _SELU_SCALE),
+    "softplus": lambda g, x, _: softplus(g, x),
+    "softsign": lambda g, x, _: g.op("Div", x, g.op("Add", g.op("Abs", x), 1.0)),
+    "swish": lambda g, x, _: g.op("Mul", x, g.op("Sigmoid", x)),
+    "mish": lambda g, x, _: g.op("Mul", x, g.op("Tanh", softplus(g, x))),
+    "gelu": lambda g, x, _: _half_gate(g, x, g.op("Erf", g.op("Mul", x, math.sqrt(0.5)))),
+    "gelu_tanh": lambda g, x, _: _gelu_tanh(g, x),
+    "gelu_sigmoid": lambda g, x, _: g.op("Mul", x, g.op("Sigmoid", g.op("Mul", x, 1.702))),
+    "clip": lambda g, x, layer: clip(g, x, layer.alpha, layer.beta, layer.unit_slope_at_kinks),
+    "hard_sigmoid": _hard_sigmoid,
+}
+
+
+def activation(layer: Activation, site: Site) -> str:
+    return _ACTIVATIONS[layer.kind](site.graph, site.x, layer)
+
+
+def softmax(layer: Softmax, site: Site) -> str:
+    return site.graph.op("LogSoftmax" if layer.log else "Softmax", site.x, axis=layer.axis % site.rank)
+
+
+def prelu(layer: PRelu, site: Site) -> str:
+    slopes = site.graph.along(site.tensors["weight"], 1, site.rank)
+    return _by_sign(site.graph, site.x, site.x, site.graph.op("Mul", site.x, slopes))
+
+
+def dropout(layer: Dropout, site: Site) -> str:
+    """The mask is an input, because the Dropout operator's random stream cannot be resumed."""
+    if site.training is None or layer.rate == 0:
+        return site.x
+    shape = (*site.full_shape[:2], *[1] * (site.rank - 2)) if layer.whole_channels else site.full_shape
+    name = site.graph.input(site.graph.name(f"{site.node.name}/mask"), shape)
+    site.training.masks.append(Mask(name, shape, layer.rate))
+    return site.graph.op("Mul", site.x, name)

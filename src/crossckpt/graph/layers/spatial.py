@@ -1,0 +1,99 @@
+"""Convolution, pooling and padding. Pads are always explicit, because `auto_pad` gives wrong gradients."""
+
+import math
+
+import numpy as np
+from onnx import numpy_helper
+
+from crossckpt.core.layers import Conv, GlobalPool, Pads, Pool, Window, ZeroPad
+from crossckpt.graph.builder import GraphBuilder
+from crossckpt.graph.layers.site import Site
+
+
+def conv(layer: Conv, site: Site) -> str:
+    graph, window = site.graph, layer.window
+    pads = window.pads(site.shapes[0][1:])
+    x = site.x if pads else graph.op("Pad", site.x, _padding(window, site))
+    return graph.op(
+        "Conv",
+        x,
+        *(site.tensors[role] for role in layer.tensor_specs()),
+        kernel_shape=window.kernel,
+        strides=window.stride,
+        dilations=window.dilation,
+        group=layer.groups,
+        pads=_befores_then_afters(pads or _no_pads(window)),
+    )
+
+
+def pool(layer: Pool, site: Site) -> str:
+    graph, window = site.graph, layer.window
+
+    def slide(op_type: str, x: str, pads: Pads | None = None) -> str:
+        flat_pads = _befores_then_afters(pads or _no_pads(window))
+        return graph.op(op_type, x, kernel_shape=window.kernel, strides=window.stride, pads=flat_pads)
+
+    pads = window.pads(site.shapes[0][1:])
+    if layer.kind == "max":
+        if pads and all(max(pair) < kernel for pair, kernel in zip(pads, window.kernel, strict=True)):
+            return slide("MaxPool", site.x, pads)
+        return slide("MaxPool", graph.op("Pad", site.x, _padding(window, site), -math.inf))
+    if pads == _no_pads(window):
+        return slide("AveragePool", site.x)
+    # AveragePool's own padding is left alone: its gradient does not follow count_include_pad.
+    average = slide("AveragePool", _pad_unfused(graph, site.x, _padding(window, site)))
+    if layer.count_padding:
+        return average
+    one = numpy_helper.from_array(np.ones(1, np.float32))
+    ones = graph.op("ConstantOfShape", graph.op("Concat", graph.ints(1, 1), _sizes(site), axis=0), value=one)
+    return graph.op("Div", average, slide("AveragePool", _pad_unfused(graph, ones, _padding(window, site))))
+
+
+def global_pool(layer: GlobalPool, site: Site) -> str:
+    graph, axes, keep = site.graph, range(2, site.rank), int(layer.keep_dims)
+    if layer.kind == "sum":
+        return graph.op("ReduceSum", site.x, graph.ints(*axes), keepdims=keep)
+    if layer.kind == "average" or site.training is None:
+        return graph.op("ReduceMean" if layer.kind == "average" else "ReduceMax", site.x, axes=axes, keepdims=keep)
+    # ReduceMax has no gradient.
+    rows, channels, *spatial = site.full_shape
+    cells = math.prod(spatial)
+    column = graph.reshape(site.x, rows, channels, cells, 1)
+    largest = graph.op("MaxPool", column, kernel_shape=[cells, 1], strides=[1, 1], pads=[0] * 4)
+    return graph.reshape(largest, rows, channels, *[1] * (len(spatial) * keep))
+
+
+def zero_pad(layer: ZeroPad, site: Site) -> str:
+    return _pad_unfused(site.graph, site.x, _constant_padding(site.graph, layer.padding))
+
+
+def _pad_unfused(graph: GraphBuilder, x: str, padding: str) -> str:
+    """Pad with zeros. onnxruntime would fold a bare Pad into a pool that follows it, which changes the result."""
+    return graph.op("Neg", graph.op("Pad", graph.op("Neg", x), padding))
+
+
+def _no_pads(window: Window) -> Pads:
+    return ((0, 0),) * len(window.kernel)
+
+
+def _befores_then_afters(pads: Pads) -> list[int]:
+    return [before for before, _ in pads] + [after for _, after in pads]
+
+
+def _constant_padding(graph: GraphBuilder, pads: Pads) -> str:
+    return graph.ints(*_befores_then_afters(((0, 0), (0, 0), *pads)))
+
+
+def _sizes(site: Site) -> str:
+    return site.graph.ints(*site.full_shape[2:]) if site.training else site.graph.op("Shape", site.x, start=2)
+
+
+def _padding(window: Window, site: Site) -> str:
+    """The Pad operator's argument. For "same" on an input of any size, Window.pads is computed in the graph."""
+    graph = site.graph
+    if pads := window.pads(site.shapes[0][1:]):
+        return _constant_padding(graph, pads)
+    covered = graph.op("Mod", graph.op("Sub", _sizes(site), graph.ints(1)), graph.ints(*window.stride))
+    total = graph.op("Max", graph.op("Sub", graph.ints(*(each - 1 for each in window.extent)), covered), graph.ints(0))
+    before = graph.op("Div", total, graph.ints(2))
+    return graph.op("Concat", graph.ints(0, 0), before, graph.ints(0, 0), graph.op("Sub", total, before), axis=0)

@@ -1,0 +1,39 @@
+"""Layers that rearrange or combine activations."""
+
+from crossckpt.core.layers import Concat, Elementwise, Flatten, Permute, Reshape, Select
+from crossckpt.graph.layers.site import Site
+
+_PAIRWISE = {"add": "Add", "average": "Add", "subtract": "Sub", "multiply": "Mul"}
+
+
+def flatten(layer: Flatten, site: Site) -> str:
+    return site.graph.op("Flatten", site.x, axis=1)
+
+
+def reshape(layer: Reshape, site: Site) -> str:
+    return site.graph.reshape(site.x, 0, *layer.shape)
+
+
+def permute(layer: Permute, site: Site) -> str:
+    return site.graph.op("Transpose", site.x, perm=[0, *layer.axes])
+
+
+def select(layer: Select, site: Site) -> str:
+    axis = layer.axis % site.rank
+    stop = layer.index + 1 or 2**63 - 1
+    return site.graph.op("Squeeze", site.graph.slice(site.x, axis, layer.index, stop), site.graph.ints(axis))
+
+
+def concat(layer: Concat, site: Site) -> str:
+    return site.graph.op("Concat", *site.inputs, axis=layer.axis % site.rank) if site.inputs[1:] else site.x
+
+
+def elementwise(layer: Elementwise, site: Site) -> str:
+    graph = site.graph
+    if layer.kind == "max":
+        largest = site.x
+        for other in site.inputs[1:]:
+            largest = graph.op("Where", graph.op("Greater", other, largest), other, largest)
+        return largest
+    combined = graph.fold(_PAIRWISE[layer.kind], site.inputs)
+    return graph.op("Div", combined, len(site.inputs)) if layer.kind == "average" else combined

@@ -1,0 +1,68 @@
+"""From a path and the user's hints to a Checkpoint."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypedDict
+
+from typing_extensions import Unpack
+
+from crossckpt import arch, formats, overrides
+from crossckpt.arch.fit import fit
+from crossckpt.core.atomic import recovered
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.errors import MismatchError, UnreadableError, UsageError
+from crossckpt.core.exchange import Hints
+
+PathLike = str | os.PathLike[str]
+
+
+class SourceOptions(TypedDict, total=False):
+    """What a source does not say: the command line's --from, --arch, --input-shape, --loss, --optimizer and --lr."""
+
+    source_format: str | None
+    arch: str | None
+    input_shape: Sequence[int] | None
+    loss: str | None
+    optimizer: str | None
+    lr: float | None
+
+
+def load(source: PathLike, **options: Unpack[SourceOptions]) -> Checkpoint:
+    """Read a checkpoint of any format. Tensors are read when they are used, and nothing in the file is run."""
+    return load_with_format(source, options)[0]
+
+
+def load_with_format(source: PathLike, options: SourceOptions) -> tuple[Checkpoint, str]:
+    if unknown := sorted(set(options) - set(SourceOptions.__annotations__)):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    path = recovered(Path(source))
+    try:
+        if not path.exists():
+            raise UnreadableError(f"{path}: expected a checkpoint, found no such file or folder. Check the path.")
+        named = options.get("source_format")
+        source_format, release = formats.named(named) if named else (formats.of_source(path), None)
+        return _read(path, source_format, release, options), source_format.name
+    except OSError as error:
+        raise UnreadableError(f"{path}: cannot be read ({error}). Check the path and its rights.") from error
+
+
+def _read(path: Path, source_format: formats.Format, release: str | None, options: SourceOptions) -> Checkpoint:
+    spec, optimizer, rate = options.get("arch"), options.get("optimizer"), options.get("lr")
+    shape = tuple(sizes) if (sizes := options.get("input_shape")) else None
+    if shape and min(shape) < 1:
+        raise UsageError(f"--input-shape: expected positive sizes, without the batch axis, found {list(shape)}.")
+    architecture = arch.resolve(spec, shape) if spec else None
+    checkpoint = source_format.reader().read(path, Hints(spec, architecture, shape, optimizer, release))
+    try:
+        if architecture:
+            checkpoint = fit(checkpoint, architecture)
+        elif shape:
+            checkpoint = overrides.with_input_shape(checkpoint, shape)
+    except MismatchError as error:
+        raise MismatchError(f"{path}: {error}", error.mismatches) from None
+    if loss := options.get("loss"):
+        checkpoint = overrides.with_loss(checkpoint, loss)
+    if optimizer:
+        checkpoint = overrides.with_optimizer(checkpoint, optimizer, rate)
+    return checkpoint if rate is None else overrides.with_rate(checkpoint, rate)

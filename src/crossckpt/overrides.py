@@ -1,0 +1,146 @@
+"""The flags for what a source does not say. One that contradicts the source wins, with a finding."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.errors import MismatchError, UsageError
+from crossckpt.core.findings import Finding
+from crossckpt.core.layers import Activation, Softmax
+from crossckpt.core.network import Network
+from crossckpt.core.objective import Loss, Objective
+from crossckpt.core.optimizer import Group, Optimizer
+from crossckpt.core.schedules import Constant
+from crossckpt.core.shapes import ShapeError, agree
+from crossckpt.formats import conventions_of
+
+T = TypeVar("T")
+
+_SYNONYMS = {"bce": "binary-cross-entropy", "crossentropy": "cross-entropy", "nesterovs": "nesterov"}
+
+
+def with_input_shape(checkpoint: Checkpoint, shape: tuple[int, ...]) -> Checkpoint:
+    network = checkpoint.network
+    if network is None:
+        return checkpoint
+    if len(network.inputs) != 1:
+        raise UsageError(f"--input-shape describes one input, and the network has {len(network.inputs)}. Leave it out.")
+    findings = []
+    try:
+        agree(network.inputs[0].shape, shape)
+    except ShapeError as error:
+        findings.append(
+            Finding("interface", network.inputs[0].name, f"--input-shape wins over the source, which {error}")
+        )
+    network = replace(network, inputs=(replace(network.inputs[0], shape=shape),))
+    try:
+        network.shapes()
+    except MismatchError as error:
+        raise MismatchError(
+            f"with this --input-shape, {error}. Give one row's shape, without the batch axis."
+        ) from None
+    return _changed(checkpoint, findings, network=network)
+
+
+def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    template = _look_up("--loss", name, conventions_of(checkpoint.origin.format).losses)
+    network, before = checkpoint.require_network("--loss"), checkpoint.objective
+    losses = tuple(_loss_on(network, output.name, template) for output in network.outputs)
+    findings = []
+    if before and before.losses != losses:
+        findings.append(Finding("approximated", "loss", f"--loss {name} replaces the source's own loss"))
+    for loss in losses:
+        if loss.output_is == "probabilities" and checkpoint.origin.format == "pytorch" and loss.kind == "cross_entropy":
+            detail = "the network ends in a softmax, so the loss takes the log of it and applies no second softmax"
+            findings.append(Finding("assumed", loss.output, f"{detail}; --loss nll takes the output as it is"))
+    return _changed(checkpoint, findings, objective=Objective(losses, before.penalties if before else ()))
+
+
+def with_optimizer(checkpoint: Checkpoint, name: str, rate: float | None) -> Checkpoint:
+    """Keeps the state where the named rule has the same slots as the source's."""
+    template = _look_up("--optimizer", name, conventions_of(checkpoint.origin.format).optimizers)
+    before = checkpoint.optimizer
+    if before is None:
+        schedule = template.schedule if rate is None else Constant(_checked_rate(rate))
+        rate_note = f", at the default rate of {schedule.rate(0, 0):g} (--lr sets it)" if rate is None else ""
+        detail = f"the source has none, so {name} (--optimizer sets it) starts fresh{rate_note}"
+        group = replace(template, parameters=checkpoint.trainable, schedule=schedule)
+        return _changed(checkpoint, [Finding("assumed", "optimizer", detail)], optimizer=Optimizer((group,)))
+
+    groups = tuple(_following(group, template) for group in before.groups)
+    if groups == before.groups:
+        return checkpoint
+    pairs = zip(before.groups, groups, strict=True)
+    restarted = {name for old, new in pairs if old.rule.slots != new.rule.slots for name in old.parameters}
+    was = " and ".join(dict.fromkeys(group.rule_name for group in before.groups))
+    detail = f"--optimizer {name} replaces the source's {was}; the state {'starts fresh' if restarted else 'is kept'}"
+    steps = {name: count for name, count in before.steps.items() if name not in restarted}
+    return _changed(
+        checkpoint,
+        [Finding("approximated", "optimizer", detail)],
+        optimizer=replace(before, groups=groups, steps=steps),
+        slots={name: slots for name, slots in checkpoint.slots.items() if name not in restarted},
+    )
+
+
+def with_rate(checkpoint: Checkpoint, rate: float) -> Checkpoint:
+    before, schedule = checkpoint.optimizer, Constant(_checked_rate(rate))
+    if before is None:
+        return with_optimizer(checkpoint, "adam", rate)
+    if all(group.schedule == schedule for group in before.groups):
+        return checkpoint
+    finding = Finding("approximated", "learning rate", f"--lr {rate:g} replaces the source's rates and schedules")
+    groups = tuple(replace(group, schedule=schedule) for group in before.groups)
+    return _changed(checkpoint, [finding], optimizer=replace(before, groups=groups))
+
+
+def with_fresh_optimizer(checkpoint: Checkpoint) -> Checkpoint:
+    """The same weights and settings, with no slots and at iteration 0."""
+    optimizer = checkpoint.optimizer and replace(checkpoint.optimizer, steps={})
+    return dataclasses.replace(checkpoint, optimizer=optimizer, slots={}, iteration=0)
+
+
+def _loss_on(network: Network, output: str, template: Loss) -> Loss:
+    loss, last = replace(template, output=output), network.node_of(output).layer
+    if loss.output_is != "logits":
+        return loss
+    if loss.kind == "cross_entropy" and isinstance(last, Softmax):
+        return replace(loss, output_is="log_probabilities" if last.log else "probabilities")
+    if loss.kind == "binary_cross_entropy" and isinstance(last, Activation) and last.kind == "sigmoid":
+        return replace(loss, output_is="probabilities")
+    return loss
+
+
+def _following(group: Group, template: Group) -> Group:
+    """The group under the template's rule, with its own rate and, where the rule is the same, its own settings."""
+    # To PyTorch, "sgd" is the class, with or without momentum.
+    if template.rule_name in (group.rule_name, "sgd" if group.rule.slots == ("momentum",) else None):
+        return group
+    rule = group.rule if group.rule.name == template.rule.name else template.rule
+    own = group.regularization
+    if template.regularization.decay:
+        return replace(group, rule=rule, regularization=replace(own, l2=0.0, decay=own.decay or own.l2))
+    if group.rule_name == "adamw":
+        return replace(group, rule=rule, regularization=replace(own, l2=own.l2 or own.decay, decay=0.0))
+    return replace(group, rule=rule)
+
+
+def _checked_rate(rate: float) -> float:
+    if not (math.isfinite(rate) and rate >= 0):
+        raise UsageError(f"--lr: expected a finite number that is not negative, found {rate}.")
+    return float(rate)
+
+
+def _look_up(flag: str, name: str, choices: Mapping[str, T]) -> T:
+    key = name.strip().lower().replace("_", "-")
+    if (key := _SYNONYMS.get(key, key)) not in choices:
+        raise UsageError(f"{flag}: expected one of {', '.join(choices)} for this source, found {name!r}.")
+    return choices[key]
+
+
+def _changed(checkpoint: Checkpoint, findings: list[Finding], **changes: Any) -> Checkpoint:
+    return dataclasses.replace(checkpoint, findings=(*checkpoint.findings, *findings), **changes)

@@ -1,0 +1,69 @@
+"""From a Checkpoint to files."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from crossckpt import formats
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.exchange import WritePlan
+from crossckpt.core.findings import Finding, require_exact
+from crossckpt.core.tensor import Array, Tensor
+
+
+@dataclass(frozen=True)
+class SaveResult:
+    """`findings` is what writing changed; `warnings` names the tensors that hold NaN or infinity."""
+
+    target_format: str
+    files: tuple[Path, ...]
+    findings: tuple[Finding, ...]
+    warnings: tuple[str, ...]
+
+
+def save(
+    checkpoint: Checkpoint,
+    destination: str | os.PathLike[str],
+    *,
+    target_format: str | None = None,
+    strict: bool = False,
+    force: bool = False,
+) -> SaveResult:
+    """Write a checkpoint, whole or not at all, in the format that the suffix or `target_format` names."""
+    not_finite: dict[str, None] = {}
+    name, plan = plan_save(_watched(checkpoint, not_finite), Path(destination), target_format)
+    if strict:
+        require_exact(plan.findings)
+    files = plan.output.write(force=force)
+    warnings = tuple(f"{tensor} holds NaN or infinite values" for tensor in not_finite)
+    return SaveResult(name, tuple(files), plan.findings, warnings)
+
+
+def plan_save(checkpoint: Checkpoint, path: Path, target_format: str | None) -> tuple[str, WritePlan]:
+    target, release = formats.named(target_format) if target_format else (formats.of_target(path), None)
+    return target.name, target.writer().plan(checkpoint, path, release)
+
+
+def _watched(checkpoint: Checkpoint, not_finite: dict[str, None]) -> Checkpoint:
+    """The same checkpoint, noting bad tensors as the writer loads them, so that nothing is read twice."""
+
+    def watch(name: str, tensor: Tensor) -> Tensor:
+        def load() -> Array:
+            array = tensor.numpy()
+            if not np.isfinite(array).all():
+                not_finite[name] = None
+            return array
+
+        return Tensor(tensor.shape, tensor.dtype, load) if tensor.is_float else tensor
+
+    return dataclasses.replace(
+        checkpoint,
+        tensors={name: watch(name, tensor) for name, tensor in checkpoint.tensors.items()},
+        slots={
+            name: {slot: watch(f"{name}/{slot}", tensor) for slot, tensor in slots.items()}
+            for name, slots in checkpoint.slots.items()
+        },
+    )
