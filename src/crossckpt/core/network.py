@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from crossckpt.core.errors import MismatchError
-from crossckpt.core.layers import Layer, TensorSpec
+from crossckpt.core.layers import Layer, StopGradient, TensorSpec
 from crossckpt.core.record import Record, Size
 from crossckpt.core.shapes import Shape, ShapeError, agree
 
@@ -83,10 +83,10 @@ class Network(Record, frozen=True):
             raise MismatchError(f"{place} {error}") from None
         return shapes
 
-    def leading_to(self, outputs: Iterable[str]) -> tuple[Node, ...]:
-        """The layers on which the named outputs depend, in running order."""
+    def leading_to(self, outputs: Iterable[str], *, by_gradient: bool = False) -> tuple[Node, ...]:
+        """The layers on which the named outputs depend, or only those that their gradient reaches, in running order."""
         needed = {self.node_of(output).name for output in outputs}
         for node in reversed(self.nodes):
-            if node.name in needed:
+            if node.name in needed and not (by_gradient and isinstance(node.layer, StopGradient)):
                 needed.update(node.inputs)
         return tuple(node for node in self.nodes if node.name in needed)

@@ -16,7 +16,7 @@ from crossckpt.core.tensor import Array
 from crossckpt.engine import Device
 from crossckpt.engine.runtime import BoundSession, require_training, with_backward_pass
 from crossckpt.engine.state import State, aligned_zeros
-from crossckpt.graph.forward import ForwardGraph, forward_graph, tensors_in_loss
+from crossckpt.graph.forward import ForwardGraph, forward_graph, tensors_with_gradient
 from crossckpt.graph.update import segments_of, update_model
 
 _CACHED_BATCH_SHAPES = 8
@@ -62,8 +62,8 @@ class OrtEngine:
         require_training(device)
         network, objective, optimizer = checkpoint.network, checkpoint.objective, checkpoint.optimizer
         assert network and objective and optimizer
-        in_loss = tensors_in_loss(network, objective)
-        self._segments = segments_of(optimizer, (name for name in checkpoint.trainable if name in in_loss))
+        reached = tensors_with_gradient(network, objective)
+        self._segments = segments_of(optimizer, (name for name in checkpoint.trainable if name in reached))
         if not self._segments:
             raise UsageError("There is nothing to train: every parameter that the loss depends on is frozen.")
         self._group_numbers = [optimizer.groups.index(segment.group) for segment in self._segments]

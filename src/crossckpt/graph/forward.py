@@ -30,9 +30,9 @@ class ForwardGraph:
     detached: dict[str, str]
 
 
-def tensors_in_loss(network: Network, objective: Objective) -> set[str]:
-    """The tensors that the losses depend on. As in PyTorch, a step leaves the others alone."""
-    nodes = network.leading_to(loss.output for loss in objective.losses)
+def tensors_with_gradient(network: Network, objective: Objective) -> set[str]:
+    """As in PyTorch, a step leaves the other tensors alone, decay included."""
+    nodes = network.leading_to((loss.output for loss in objective.losses), by_gradient=True)
     return {name for node in nodes for name in node.tensors.values()}
 
 
@@ -47,13 +47,14 @@ def forward_graph(
     def declare(name: str) -> str:
         return graph.input(graph.name(f"tensor:{name}"), tensors[name].shape)
 
-    used = tensors_in_loss(network, objective) | {name for each in objective.penalties for name in each.parameters}
+    nodes = network.leading_to(loss.output for loss in objective.losses)
+    used = {name for node in nodes for name in node.tensors.values()}
+    used |= {name for each in objective.penalties for name in each.parameters}
     tensor_values = {name: declare(name) for name, tensor in tensors.items() if name in used and tensor.is_float}
     inputs = {
         each.name: graph.input(graph.name(f"input:{each.name}"), batch_shapes[each.name], each.dtype)
         for each in network.inputs
     }
-    nodes = network.leading_to(loss.output for loss in objective.losses)
     values = lower_nodes(graph, nodes, shapes, inputs, tensor_values, training)
 
     graph.scope = "loss"

@@ -49,6 +49,7 @@ class Trainer:
             raise UsageError(f"--device: expected cpu or cuda, found {device!r}.")
         self.device = device
         self._stop_requested = False
+        self._findings: dict[Finding, None] = {}
         self.load(source, fresh_optimizer=fresh_optimizer, **options)
 
     def load(

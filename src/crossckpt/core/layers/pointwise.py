@@ -53,6 +53,10 @@ class PRelu(BaseLayer, frozen=True):
         return shape if self.slopes == 1 else require_size(shape, 1, self.slopes)
 
 
+class StopGradient(BaseLayer, frozen=True):
+    """Passes its input on, and no gradient back."""
+
+
 class Dropout(BaseLayer, frozen=True):
     """In training, zeroes a share `rate` of the elements (or of the channels) and divides the rest by 1 - rate."""
 

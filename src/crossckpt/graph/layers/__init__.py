@@ -29,6 +29,7 @@ LOWERINGS: dict[type, Callable[[Any, Site], str]] = {
     core.Reshape: structural.reshape,
     core.Select: structural.select,
     core.Softmax: pointwise.softmax,
+    core.StopGradient: pointwise.stop_gradient,
     core.ZeroPad: spatial.zero_pad,
 }
 

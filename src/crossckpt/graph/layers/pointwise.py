@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from crossckpt.core.layers import Activation, ActivationKind, Dropout, PRelu, Softmax
+from crossckpt.core.layers import Activation, ActivationKind, Dropout, PRelu, Softmax, StopGradient
 from crossckpt.graph.builder import GraphBuilder, Operand
 from crossckpt.graph.layers.site import Mask, Site
 
@@ -15,10 +15,19 @@ def _by_sign(graph: GraphBuilder, x: str, positive: Operand, otherwise: Operand,
     return graph.op("Where", graph.op("GreaterOrEqual" if with_zero else "Greater", x, 0.0), positive, otherwise)
 
 
+def _tail(graph: GraphBuilder, x: str) -> str:
+    """exp(-|x|), which cannot overflow. Unlike with Abs, the slope at 0 is that of the negative side."""
+    return graph.op("Exp", _by_sign(graph, x, graph.op("Neg", x), x))
+
+
 def softplus(graph: GraphBuilder, x: str) -> str:
-    """log(1 + exp(x)), without overflow, and with the right slope at 0."""
-    tail = graph.op("Exp", _by_sign(graph, x, graph.op("Neg", x), x))
-    return graph.op("Add", graph.op("Relu", x), graph.op("Log", graph.op("Add", tail, 1.0)))
+    return graph.op("Add", graph.op("Relu", x), graph.op("Log", graph.op("Add", _tail(graph, x), 1.0)))
+
+
+def _sigmoid(graph: GraphBuilder, x: str) -> str:
+    """onnxruntime's own Sigmoid is off by up to 1e-7 in absolute terms, which is 1% of a probability of 1e-5."""
+    tail = _tail(graph, x)
+    return graph.op("Div", _by_sign(graph, x, 1.0, tail), graph.op("Add", tail, 1.0))
 
 
 def clip(graph: GraphBuilder, x: str, low: float, high: float, with_bounds: bool = False) -> str:
@@ -49,7 +58,7 @@ def _gelu_tanh(graph: GraphBuilder, x: str) -> str:
 _ACTIVATIONS: dict[ActivationKind, Callable[[GraphBuilder, str, Activation], str]] = {
     "identity": lambda g, x, _: g.op("Identity", x),
     "relu": lambda g, x, _: g.op("Relu", x),
-    "sigmoid": lambda g, x, _: g.op("Sigmoid", x),
+    "sigmoid": lambda g, x, _: _sigmoid(g, x),
     "tanh": lambda g, x, _: g.op("Tanh", x),
     "leaky_relu": lambda g, x, layer: _by_sign(g, x, x, g.op("Mul", x, layer.alpha), layer.unit_slope_at_kinks),
     "elu": lambda g, x, layer: _elu(g, x, layer.alpha, layer.unit_slope_at_kinks),
@@ -77,6 +86,10 @@ def softmax(layer: Softmax, site: Site) -> str:
 def prelu(layer: PRelu, site: Site) -> str:
     slopes = site.graph.along(site.tensors["weight"], 1, site.rank)
     return _by_sign(site.graph, site.x, site.x, site.graph.op("Mul", site.x, slopes))
+
+
+def stop_gradient(layer: StopGradient, site: Site) -> str:
+    return site.graph.detach(site.x, site.full_shape) if site.training else site.x
 
 
 def dropout(layer: Dropout, site: Site) -> str:

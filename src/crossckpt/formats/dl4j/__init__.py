@@ -1,0 +1,1 @@
+"""Deeplearning4j model zips, as `ModelSerializer` writes them."""

@@ -1,0 +1,121 @@
+"""The zip and its entries."""
+
+import contextlib
+import functools
+import io
+import lzma
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from crossckpt.core.errors import MachineError, UnreadableError
+from crossckpt.core.files import Buffer, map_stream
+from crossckpt.core.tensor import Array, Tensor, item_size
+from crossckpt.formats.dl4j.java_data import DataError, DataInput, elements
+
+CONFIGURATION = "configuration.json"
+COEFFICIENTS = "coefficients.bin"
+UPDATER_STATE = "updaterState.bin"
+NORMALIZER = "normalizer.bin"
+
+CURE = "Copy the zip again, or save it again from DL4J."
+_LARGEST_SMALL_ENTRY = 256 << 20
+_LARGEST_IN_MEMORY = 32 << 20
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
+
+
+def folder_in(names: list[str]) -> str | None:
+    """Where the model is among these entries: at the top, or in one folder if somebody packed it again."""
+    found = [name for name in names if name.rpartition("/")[2] in (CONFIGURATION, COEFFICIENTS)]
+    folders = {name[: name.rfind("/") + 1] for name in found}
+    return "" if "" in folders else folders.pop() if len(folders) == 1 else None
+
+
+class Archive:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._reading("the zip"):
+            self._zip = zipfile.ZipFile(path)
+        self._folder = folder_in(self._zip.namelist()) or ""
+        inside = (name for name in self._zip.namelist() if name.startswith(self._folder) and not name.endswith("/"))
+        self.entries = [name.removeprefix(self._folder) for name in inside]
+
+    def content(self, entry: str) -> bytes:
+        """The whole of a small entry."""
+        with self.data(entry) as data:
+            if data.size > _LARGEST_SMALL_ENTRY:
+                raise DataError(f"expected at most {_LARGEST_SMALL_ENTRY:,} bytes, found {data.size:,}")
+            return data.take(data.size)
+
+    @contextlib.contextmanager
+    def data(self, entry: str) -> Iterator[DataInput]:
+        if entry not in self.entries:
+            found = ", ".join(self.entries[:5]) or "none"
+            raise UnreadableError(f"{self.path}: expected the entry {entry} of a DL4J model, found {found}. {CURE}")
+        with self._reading(entry), self._zip.open(self._folder + entry) as stream:
+            yield DataInput(stream, self._zip.getinfo(self._folder + entry).file_size)
+
+    def inflate(self, entry: str) -> Buffer:
+        """A large entry goes to a temporary file, so that memory use does not grow with the model."""
+        with contextlib.ExitStack() as stack:
+            with self._reading(entry):
+                stream = stack.enter_context(self._zip.open(self._folder + entry))
+                if self._zip.getinfo(self._folder + entry).file_size <= _LARGEST_IN_MEMORY:
+                    return stream.read()
+            try:
+                spool = stack.enter_context(tempfile.TemporaryFile())
+                while True:
+                    with self._reading(entry):
+                        chunk = stream.read(1 << 20)
+                    if not chunk:
+                        break
+                    spool.write(chunk)
+                spool.flush()
+                return map_stream(spool)
+            except OSError as error:
+                raise MachineError(
+                    f"{self.path}: cannot unpack {entry} into a temporary file ({error.strerror}). "
+                    "Free some space, or set TMPDIR."
+                ) from error
+
+    @contextlib.contextmanager
+    def _reading(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except _ZIP_ERRORS as error:
+            raise UnreadableError(f"{self.path}: {place} is damaged: {error}. {CURE}") from error
+
+
+class FlatVector:
+    """An entry that holds one long array. Only its header is read until a slice is loaded; then its CRC is checked."""
+
+    def __init__(self, archive: Archive, entry: str) -> None:
+        self._archive, self.entry = archive, entry
+        with archive.data(entry) as data:
+            header = data.array_header()
+            self._start = data.offset
+            if header.nbytes != data.size - data.offset:
+                raise DataError(f"expected {header.nbytes:,} bytes of elements, found {data.size - data.offset:,}")
+            if any(size > 1 and stride != 1 for size, stride in zip(header.shape, header.strides, strict=True)):
+                raise DataError(f"expected a flat vector, found the shape {list(header.shape)}")
+        self.length, self.dtype = header.count, header.dtype
+        self._end = self._start + header.nbytes
+
+    def slice(self, offset: int, length: int) -> Tensor:
+        def load() -> Array:
+            start = self._start + offset * item_size(self.dtype)
+            return elements(memoryview(self._content)[start : start + length * item_size(self.dtype)], self.dtype)
+
+        return Tensor((length,), self.dtype, load)
+
+    @functools.cached_property
+    def _content(self) -> Buffer:
+        content = self._archive.inflate(self.entry)
+        if len(content) != self._end:
+            raise UnreadableError(
+                f"{self._archive.path}: expected {self._end:,} bytes in {self.entry}, found {len(content):,}. {CURE}"
+            )
+        return content

@@ -1,0 +1,97 @@
+"""How each layer is trained, and where the updater keeps its state."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from crossckpt.core.objective import Penalty
+from crossckpt.core.optimizer import Clip, Group, Optimizer, Regularization, Rule
+from crossckpt.core.schedules import Schedule
+from crossckpt.formats.dl4j.conf import NotHandledError
+from crossckpt.formats.dl4j.layers import Stored
+from crossckpt.formats.dl4j.structure import Unit
+from crossckpt.formats.dl4j.updaters import Penalties, Updater, clipping_of, penalties_of, updater_of
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A slice of coefficients.bin. Running statistics and the contents of a FrozenLayer have no updater."""
+
+    name: str
+    stored: Stored
+    unit: Unit
+    updater: Updater | None
+    penalties: Penalties
+
+
+def check_settings(unit: Unit) -> None:
+    """Raise for a training setting that is not handled, before any tensor has a name."""
+    if unit.layer is None or not unit.stored or unit.status == "frozen":
+        return
+    clipping_of(unit.layer, ())
+    updaters = [updater_of(unit.layer, each.treatment) for each in unit.stored]
+    for each in unit.stored:
+        penalties_of(unit.layer, each.treatment)
+    if lists_bias_last(unit) and updaters[0] != updaters[1]:
+        raise NotHandledError("a separable or depthwise convolution with a biasUpdater, which DL4J applies to weights")
+
+
+def lists_bias_last(unit: Unit) -> bool:
+    """These layers store their bias first but tell the updater that it is last, so its ranges are shifted."""
+    shifted = unit.layer is not None and unit.layer.java_class.endswith(("SeparableConvolution2D", "DepthwiseConvolution2D"))
+    return shifted and unit.stored[0].treatment == "bias"
+
+
+def parameters_of(units: list[Unit]) -> Iterator[Parameter]:
+    for unit in units:
+        for name, stored in unit.tensors.items():
+            assert unit.layer is not None
+            treatment = "statistic" if unit.status == "frozen" else stored.treatment
+            updater = None if treatment == "statistic" else updater_of(unit.layer, treatment)
+            yield Parameter(name, stored, unit, updater, penalties_of(unit.layer, treatment))
+
+
+def slot_offsets(parameters: list[Parameter]) -> tuple[dict[str, dict[str, int]], int]:
+    """Where each slot of each parameter starts in updaterState.bin, and the length of it all.
+
+    A run of parameters with equal updaters is one block, which holds the first slot of all of them, then the second.
+    """
+    offsets: dict[str, dict[str, int]] = {}
+    end = 0
+    for _, run in itertools.groupby(parameters, lambda each: each.updater and each.updater.settings):
+        block = list(run)
+        for slot in block[0].updater.rule.slots if block[0].updater else ():
+            for parameter in block:
+                offsets.setdefault(parameter.name, {})[slot] = end
+                end += parameter.stored.layout.size
+    return offsets, end
+
+
+def optimizer_of(parameters: list[Parameter], units: list[Unit], iteration: int) -> Optimizer | None:
+    members: dict[tuple[Rule, Schedule, Regularization], list[str]] = {}
+    for each in parameters:
+        if each.updater:
+            key = (each.updater.rule, each.updater.schedule, each.penalties.regularization)
+            members.setdefault(key, []).append(each.name)
+    clipping: list[Clip] = []
+    for unit in units:
+        learned = tuple(name for name, stored in unit.tensors.items() if stored.treatment != "statistic")
+        if unit.layer and learned and unit.status == "trained":
+            clipping += clipping_of(unit.layer, learned)
+    groups = tuple(Group(tuple(names), *key) for key, names in members.items())
+    steps = {each.name: iteration for each in parameters if each.updater and iteration}
+    return Optimizer(groups, steps, tuple(clipping)) if groups else None
+
+
+def score_penalties(parameters: list[Parameter]) -> tuple[Penalty, ...]:
+    """Neither frozen wrapper adds to the score."""
+    by_abs: dict[float, list[str]] = {}
+    by_squares: dict[float, list[str]] = {}
+    for each in parameters:
+        if each.unit.status in ("trained", "unreached"):
+            by_abs.setdefault(each.penalties.sum_abs, []).append(each.name)
+            by_squares.setdefault(each.penalties.sum_squares, []).append(each.name)
+    return (
+        *(Penalty(tuple(names), "sum_abs", factor) for factor, names in by_abs.items() if factor),
+        *(Penalty(tuple(names), "sum_squares", factor) for factor, names in by_squares.items() if factor),
+    )

@@ -1,0 +1,46 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from crossckpt.cli import run
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Outcome:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command line in this process: cli("inspect", path, "--json").json. A bug raises."""
+    monkeypatch.setenv("CROSSCKPT_DEBUG", "1")
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        code = run([str(each) for each in arguments])
+        return Outcome(code, *capsys.readouterr())
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of public checkpoints, which are not part of the repository."""
+    if not os.environ.get("CROSSCKPT_CORPUS"):
+        pytest.skip("CROSSCKPT_CORPUS is not set")
+    return Path(os.environ["CROSSCKPT_CORPUS"])
