@@ -17,6 +17,7 @@ class Architecture:
     """A network from --arch, with what its source knows about the tensors.
 
     tensors: every tensor that a fitting file holds, used by a layer or not, in the order of the source's parameters.
+    has_names: those names are the author's. Made-up ones are never matched, and give way to the file's.
     """
 
     network: Network
@@ -24,6 +25,7 @@ class Architecture:
     aliases: Mapping[str, str] = field(default_factory=dict)
     frozen: frozenset[str] = frozenset()
     findings: tuple[Finding, ...] = ()
+    has_names: bool = True
 
 
 @dataclass(frozen=True)
