@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from crossckpt.core.record import Count, Record
+from crossckpt.core.record import Count, Record, Size
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -58,4 +58,102 @@ class Exponential(BaseSchedule, frozen=True):
         return self.initial * math.pow(self.factor, math.floor(exponent) if self.staircase else exponent)
 
 
-Schedule = Constant | Piecewise | Exponential
+class Linear(BaseSchedule, frozen=True):
+    """initial + slope * count."""
+
+    initial: float
+    slope: float
+
+    def _at(self, count: int) -> float:
+        return self.initial + self.slope * count
+
+
+class Polynomial(BaseSchedule, frozen=True):
+    """final + (initial - final) * (1 - count / length) ** power, and `final` from `length` on."""
+
+    initial: float
+    final: float
+    length: Size
+    power: Positive = 1.0
+
+    def _at(self, count: int) -> float:
+        return self.final + (self.initial - self.final) * math.pow(max(1 - count / self.length, 0), self.power)
+
+
+class Cosine(BaseSchedule, frozen=True):
+    """Half a cosine wave from `initial` to `final` over `length`. Then it stays there, or `restarts`."""
+
+    initial: float
+    final: float
+    length: Size
+    restarts: bool = False
+
+    def _at(self, count: int) -> float:
+        done = count % self.length if self.restarts else min(count, self.length)
+        return self.final + (self.initial - self.final) * (1 + math.cos(math.pi * done / self.length)) / 2
+
+
+class Inverse(BaseSchedule, frozen=True):
+    """initial / (1 + gamma * count) ** power."""
+
+    initial: float
+    gamma: Annotated[float, msgspec.Meta(ge=0)]
+    power: float
+
+    def _at(self, count: int) -> float:
+        return self.initial * math.pow(1 + self.gamma * count, -self.power)
+
+
+class Sigmoid(BaseSchedule, frozen=True):
+    """height / (1 + exp(-gamma * (count - midpoint)))."""
+
+    height: float
+    gamma: float
+    midpoint: float
+
+    def _at(self, count: int) -> float:
+        exponent = self.gamma * (count - self.midpoint)
+        return self.height * math.exp(min(exponent, 0)) / (1 + math.exp(-abs(exponent)))
+
+
+class PowerThenZero(BaseSchedule, frozen=True):
+    """initial * (1 + count / length) ** power, and 0 from `length` on. It grows for a positive power."""
+
+    initial: float
+    length: Size
+    power: float
+
+    def _at(self, count: int) -> float:
+        return self.initial * math.pow(1 + count / self.length, self.power) if count < self.length else 0.0
+
+
+class WarmUp(BaseSchedule, frozen=True):
+    """A straight line from `initial` towards `target` over `length`; then `then`, counting from 0 in this unit."""
+
+    initial: float
+    target: float
+    length: Size
+    then: "Schedule"
+
+    def _at(self, count: int) -> float:
+        if count < self.length:
+            return self.initial + (self.target - self.initial) * count / self.length
+        return self.then._at(count - self.length)
+
+
+class Shifted(BaseSchedule, frozen=True):
+    """`schedule` at min(count + ahead, last), counting in this unit."""
+
+    schedule: "Schedule"
+    ahead: Count = 0
+    last: Count | None = None
+
+    def _at(self, count: int) -> float:
+        count += self.ahead
+        return self.schedule._at(count if self.last is None else min(count, self.last))
+
+
+Schedule = (
+    Constant | Piecewise | Exponential | Linear | Polynomial | Cosine | Inverse | Sigmoid | PowerThenZero | WarmUp
+    | Shifted
+)  # fmt: skip
