@@ -1,5 +1,6 @@
 """From a path and the user's hints to a Checkpoint."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TypedDict
 from typing_extensions import Unpack
 
 from crossckpt import arch, formats, overrides
+from crossckpt.arch.evidence import checked_against_source
 from crossckpt.arch.fit import fit
 from crossckpt.core.atomic import recovered
 from crossckpt.core.checkpoint import Checkpoint
@@ -36,8 +38,9 @@ def load(source: PathLike, **options: Unpack[SourceOptions]) -> Checkpoint:
 def load_with_format(source: PathLike, options: SourceOptions) -> tuple[Checkpoint, str]:
     if unknown := sorted(set(options) - set(SourceOptions.__annotations__)):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    path = recovered(Path(source))
+    path = Path(source)
     try:
+        path = formats.locate(recovered(path))
         if not path.exists():
             raise UnreadableError(f"{path}: expected a checkpoint, found no such file or folder. Check the path.")
         named = options.get("source_format")
@@ -52,17 +55,25 @@ def _read(path: Path, source_format: formats.Format, release: str | None, option
     shape = tuple(sizes) if (sizes := options.get("input_shape")) else None
     if shape and min(shape) < 1:
         raise UsageError(f"--input-shape: expected positive sizes, without the batch axis, found {list(shape)}.")
-    architecture = arch.resolve(spec, shape) if spec else None
-    checkpoint = source_format.reader().read(path, Hints(spec, architecture, shape, optimizer, release))
-    try:
-        if architecture:
-            checkpoint = fit(checkpoint, architecture)
-        elif shape:
-            checkpoint = overrides.with_input_shape(checkpoint, shape)
-    except MismatchError as error:
-        raise MismatchError(f"{path}: {error}", error.mismatches) from None
+    checkpoint = _with_network(path, source_format, Hints(spec, None, shape, optimizer, release))
     if loss := options.get("loss"):
         checkpoint = overrides.with_loss(checkpoint, loss)
     if optimizer:
         checkpoint = overrides.with_optimizer(checkpoint, optimizer, rate)
     return checkpoint if rate is None else overrides.with_rate(checkpoint, rate)
+
+
+def _with_network(path: Path, source_format: formats.Format, hints: Hints) -> Checkpoint:
+    spec, shape = hints.arch, hints.input_shape
+    if source_format.name == "nntrainer" and (spec is None or arch.is_nntrainer_ini(spec)):
+        # Its weights cannot be decoded without the .ini, so its reader takes both hints itself.
+        return source_format.reader().read(path, hints)
+    architecture = arch.resolve(spec, shape) if spec and source_format.reads_with_architecture else None
+    checkpoint = source_format.reader().read(path, dataclasses.replace(hints, architecture=architecture))
+    try:
+        if not spec:
+            return overrides.with_input_shape(checkpoint, shape) if shape else checkpoint
+        fitted = fit(checkpoint, architecture or arch.resolve(spec, shape, checkpoint))
+        return fitted if checkpoint.network else checked_against_source(fitted, path, source_format.name)
+    except MismatchError as error:
+        raise MismatchError(f"{path}: {error}", error.mismatches) from None

@@ -1,6 +1,7 @@
 """The table of formats. Each is a folder with a `reader` module, a `writer` module, or both, imported on first use."""
 
 import importlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -9,6 +10,7 @@ from crossckpt.core.conventions import PYTORCH_CONVENTIONS, Conventions
 from crossckpt.core.errors import UnreadableError, UnsupportedError, UsageError
 from crossckpt.core.exchange import Reader, Writer
 from crossckpt.core.files import first_bytes, zip_names
+from crossckpt.formats.djl.folders import newest_with_prefix
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Format:
     reads: bool = False
     writes: bool = False
     has_conventions: bool = False
+    # Its reader needs --arch to decode a file. Any other is read first, and can fill in what --arch leaves out.
+    reads_with_architecture: bool = False
 
     def reader(self) -> Reader:
         if not self.reads:
@@ -34,9 +38,9 @@ class Format:
 FORMATS = (
     Format("bundle", (".crossckpt",), reads=True, writes=True),
     Format("dl4j", (".zip",), reads=True, has_conventions=True),
-    Format("pytorch", (".pt", ".pth"), reads=True, writes=True),
-    Format("djl", (".params",)),
-    Format("nntrainer", (".bin",)),
+    Format("pytorch", (".pt", ".pth"), reads=True, writes=True, reads_with_architecture=True),
+    Format("djl", (".params",), reads=True, writes=True, has_conventions=True),
+    Format("nntrainer", (".bin",), reads=True, writes=True, has_conventions=True, reads_with_architecture=True),
     Format("onnx", (".onnx",), writes=True),
     Format("safetensors", (".safetensors",), writes=True),
 )
@@ -49,6 +53,11 @@ def named(text: str) -> tuple[Format, str | None]:
         if each.name == name.lower():
             return each, release or None
     raise UsageError(f"Unknown format {name!r}. Choose one of: {', '.join(each.name for each in FORMATS)}.")
+
+
+def locate(path: Path) -> Path:
+    """The path itself or, where there is nothing of that name, the newest DJL file that has it as its prefix."""
+    return path if os.path.exists(path) else newest_with_prefix(path) or path  # noqa: PTH110 (never raises)
 
 
 def of_source(path: Path) -> Format:
@@ -86,6 +95,8 @@ def _describe(path: Path) -> str:
     if path.is_dir():
         return "a folder that holds none"
     start = first_bytes(path, 16)
+    if start.startswith(b"version https://"):
+        return "a Git LFS pointer (`git lfs pull` fetches the file itself)"
     if start.startswith(b"PK"):
         entries = zip_names(path)
         return f"a zip of other things ({', '.join(entries[:4])})" if entries else "a zip that is damaged or cut short"
