@@ -1,0 +1,19 @@
+"""`--arch file.py:callable`: runs the user's file and traces its module into layers. Importing this imports torch."""
+
+import torch
+
+from crossckpt.arch.torch_module.checks import check_against_module
+from crossckpt.arch.torch_module.inputs import settle_inputs
+from crossckpt.arch.torch_module.tracing import trace
+from crossckpt.arch.torch_module.user_code import built_module
+from crossckpt.core.exchange import Architecture
+
+
+def load_architecture(spec: str, input_shape: tuple[int, ...] | None) -> Architecture:
+    """`input_shape` is one row of the first input. The caller's random state is left alone."""
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), built_module(spec) as module:
+        traced = trace(module, spec)
+        translation = settle_inputs(traced, input_shape)
+        check_against_module(traced, translation.network)
+    inventory, findings = traced.inventory, (*traced.findings, *translation.findings)
+    return Architecture(translation.network, inventory.specs, inventory.aliases, inventory.frozen, findings)

@@ -1,0 +1,120 @@
+"""Operators between tensors, reductions, and sums and products of sizes."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from crossckpt.arch.torch_module.builder import UNKNOWN, Builder, Flow, Free, RefusedError, Unusable, require
+from crossckpt.arch.torch_module.operations import Handler
+from crossckpt.core.layers import Elementwise, GlobalPool, Permute
+from crossckpt.core.shapes import ShapeError, show
+
+_TIES = "in an exact tie the first of the largest values takes the whole gradient, where PyTorch splits it"
+
+
+def _combine(builder: Builder, kind: Any, first: object, second: object) -> Flow:
+    if any(isinstance(each, int | float | Free) for each in (first, second)):
+        raise RefusedError("does arithmetic with a number, which no layer does")
+    one, other = (builder.flow(each, any_order=True) for each in (first, second))
+    pairs = zip(one.shape, other.shape, strict=False)
+    if len(one.shape) != len(other.shape) or any(a != b and 1 in (a, b) for a, b in pairs):
+        raise RefusedError(f"broadcasts {show(one.shape)} against {show(other.shape)}")
+    return builder.add(Elementwise(kind), one, other, any_order=True)
+
+
+def _on_sizes(operation: Callable[[Any, Any], object], first: object, second: object) -> object:
+    """None unless both are sizes, or tuples of them."""
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return operation(first, second)
+    if isinstance(first, int | float | Free) and isinstance(second, int | float | Free):
+        return Free() if isinstance(first, Free) or isinstance(second, Free) else operation(first, second)
+    return None
+
+
+def _binary(
+    kind: str, operation: Callable[[Any, Any], object], builder: Builder, input: object, other: object, alpha: float = 1
+) -> object:
+    require(alpha=(alpha, 1))
+    if (size := _on_sizes(operation, input, other)) is not None:
+        return size
+    for tensor, number in ((input, other), (other, input)):
+        if kind == "add" and isinstance(number, int | float) and number == 0:
+            flow = builder.flow(tensor, any_order=True)
+            return Flow(flow.node, flow.shape, flow.batch_at)
+        if kind == "multiply" and isinstance(number, float) and number:
+            return _average(builder, tensor, 1 / number)
+    return _combine(builder, kind, input, other)
+
+
+def _divide(builder: Builder, input: object, other: object) -> object:
+    size = _on_sizes(operator.truediv, input, other)
+    return _average(builder, input, other) if size is None else size
+
+
+def _floor_divide(builder: Builder, input: object, other: object) -> object:
+    if (size := _on_sizes(operator.floordiv, input, other)) is None and input is not UNKNOWN:
+        raise RefusedError("divides a tensor")
+    return UNKNOWN if size is None else size
+
+
+def _average(builder: Builder, total: object, count: object) -> Flow:
+    """A sum of n tensors over n is the only division that a layer does."""
+    problem = RefusedError("scales or divides a tensor, which no layer does")
+    if not isinstance(count, int | float) or count < 2:
+        raise problem
+    flow = builder.flow(total, any_order=True)
+    terms = [flow.node]
+    while len(terms) < count and (node := builder.nodes.get(terms[0])) and node.layer == Elementwise("add"):
+        terms[:1] = node.inputs
+    if len(terms) != count:
+        raise problem
+    return builder.add(
+        Elementwise("average"), *(Flow(term, flow.shape, flow.batch_at) for term in terms), any_order=True
+    )
+
+
+def _reduce(kind: Any, builder: Builder, input: object, dim: Any = None, keepdim: bool = False) -> Flow:
+    flow = builder.flow(input, any_order=True)
+    if dim is None:
+        raise RefusedError("reduces the batch axis too")
+    axes = {builder.axis(flow, each) for each in (dim if isinstance(dim, list | tuple) else [dim])}
+    kept = [axis for axis in range(1, len(flow.shape) + 1) if axis not in axes]
+    if len(kept) != 1 or (keepdim and kept != [1]) or (flow.batch_at and 1 not in axes):
+        error = ShapeError if not kept else RefusedError
+        raise error(f"reduces axes {sorted(axes)} of {show(flow.shape)}, where pooling keeps exactly one")
+    rows = Flow(flow.node, flow.shape)
+    if kept != [1]:
+        rows = builder.add(Permute((*kept, *sorted(axes))), rows)
+    return builder.add(GlobalPool(kind, keepdim), rows)
+
+
+def _amax(builder: Builder, input: object, dim: Any = None, keepdim: bool = False) -> Flow:
+    builder.approximate(_TIES)
+    return _reduce("max", builder, input, dim, keepdim)
+
+
+def _maximum(builder: Builder, input: object, other: object) -> Flow:
+    builder.approximate(_TIES)
+    return _combine(builder, "max", input, other)
+
+
+def _max(builder: Builder, input: object, dim: object = None, keepdim: bool = False) -> object:
+    if isinstance(dim, Flow):
+        return _maximum(builder, input, dim)
+    return (_reduce("max", builder, input, dim, keepdim), Unusable("the positions of maxima"))
+
+
+ARITHMETIC: dict[str, Handler] = {
+    "add": functools.partial(_binary, "add", operator.add),
+    "sub": functools.partial(_binary, "subtract", operator.sub),
+    "mul": functools.partial(_binary, "multiply", operator.mul),
+    "div": _divide,
+    "truediv": _divide,
+    "floordiv": _floor_divide,
+    "mean": functools.partial(_reduce, "average"),
+    "sum": functools.partial(_reduce, "sum"),
+    "amax": _amax,
+    "max": _max,
+    "maximum": _maximum,
+}

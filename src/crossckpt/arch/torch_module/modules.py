@@ -1,0 +1,184 @@
+"""torch's modules as layers."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from crossckpt.arch.torch_module import operations, structure
+from crossckpt.arch.torch_module.builder import (
+    UNKNOWN,
+    Builder,
+    FinalStates,
+    Flow,
+    RefusedError,
+    SkippedError,
+    Unusable,
+    Zeros,
+    require,
+)
+from crossckpt.arch.torch_module.helpers import is_helper
+from crossckpt.arch.torch_module.inventory import Inventory
+from crossckpt.arch.torch_module.operations import OPERATIONS
+from crossckpt.core.layers import BatchNorm, Recurrent
+from crossckpt.core.shapes import ShapeError, show
+
+ModuleHandler = Callable[..., object]
+_BEHAVIOUR = ("forward", "_conv_forward", "__call__", "_call_impl")
+
+
+def is_layer(module: nn.Module) -> bool:
+    return _stock_class(module) is not None
+
+
+def add_module(builder: Builder, module: nn.Module, *arguments: object, **options: object) -> object:
+    stock = _stock_class(module)
+    if stock is None:
+        raise RefusedError("is not among the supported layers")
+    if parametrize.is_parametrized(module):
+        raise RefusedError("has a parametrization")
+    own = type(module)
+    is_overridden = any(getattr(own, name, None) is not getattr(stock, name, None) for name in _BEHAVIOUR)
+    if (is_overridden and not is_helper(own)) or not vars(module).keys().isdisjoint(_BEHAVIOUR):
+        raise RefusedError(f"is a {stock.__name__} with its own forward")
+    return _MODULES[stock](builder, module, *arguments, **options)
+
+
+def label(name: str, module: nn.Module) -> str:
+    return f"{name} ({type(module).__name__})"
+
+
+def setting_problems(model: nn.Module, inventory: Inventory) -> dict[str, str]:
+    """What can be said about the layers without a trace."""
+    problems = {}
+    for name, module in model.named_modules():
+        is_stock_layer = (
+            type(module).__module__.startswith("torch.nn.modules.") and "container" not in type(module).__module__
+        )
+        if is_layer(module) or (is_stock_layer and type(module) is not nn.Module):
+            with contextlib.suppress(SkippedError):
+                try:
+                    add_module(Builder(inventory, (), ()), module, UNKNOWN)
+                except RefusedError as error:
+                    problems[label(name, module)] = str(error)
+    return problems
+
+
+def _stock_class(module: nn.Module) -> type | None:
+    return next((each for each in type(module).__mro__ if each in _MODULES), None)
+
+
+def _like(operation: str, *attributes: str) -> ModuleHandler:
+    """A module that calls a function with these of its attributes."""
+    return lambda builder, module, input: OPERATIONS[operation](
+        builder, input, *(getattr(module, name, None) for name in attributes)
+    )
+
+
+def _conv(builder: Builder, module: Any, input: object) -> Flow:
+    if module.padding != "valid" and any(module.padding):
+        require(padding_mode=(module.padding_mode, "zeros"))
+    padding = module.padding
+    if is_helper(type(module)):
+        require(padding=(any(padding), False))
+        padding = "same"
+    return operations.conv(
+        builder, input, module.weight, module.bias, module.stride, padding, module.dilation, module.groups
+    )
+
+
+def _batch_norm(ranks: tuple[int, ...], builder: Builder, module: Any, input: object) -> Flow:
+    if module.momentum is None and module.training:
+        raise RefusedError("has momentum=None")
+    require(track_running_stats=(module.track_running_stats, True))
+    layer = BatchNorm(
+        module.num_features,
+        module.eps,
+        float(module.momentum or 0),
+        affine=module.weight is not None,
+        unbiased=not is_helper(type(module)),
+        frozen_statistics=not module.training,
+        counts_batches=True,
+    )
+    result = builder.add(layer, input, tensors={role: getattr(module, role) for role in layer.tensor_specs()})
+    if len(result.shape) not in ranks:
+        raise ShapeError(f"expects rows with {' or '.join(map(str, ranks))} axes, found {show(result.shape)}")
+    return result
+
+
+def _recurrent(cell: Any, builder: Builder, module: Any, input: object, hx: object = None) -> object:
+    between_levels = module.dropout if module.num_layers > 1 and module.training else 0
+    require(proj_size=(module.proj_size, 0), dropout=(between_levels, 0))
+    states = hx if isinstance(hx, list | tuple) else [hx]
+    if not all(each is None or each is UNKNOWN or isinstance(each, Zeros) for each in states):
+        raise RefusedError("starts from a state other than zeros")
+    flow = builder.flow(input, any_order=True)
+    if flow.batch_at == module.batch_first:
+        raise RefusedError("takes the batch axis for time; set batch_first to match its input")
+    activation: Any = getattr(module, "nonlinearity", "tanh")
+    sizes = (module.input_size, module.hidden_size, module.num_layers)
+    layer = Recurrent(cell, *sizes, module.bidirectional, 2 if module.bias else 0, activation)
+    tensors = {role: getattr(module, role) for role in layer.tensor_specs()}
+    sequence = builder.add(layer, flow, tensors=tensors, any_order=True)
+    final = FinalStates(Flow(sequence.node, sequence.shape), layer)
+    return sequence, (final, Unusable("the cell state of an LSTM")) if cell == "lstm" else final
+
+
+def _constant_pad(builder: Builder, module: Any, input: object) -> Flow:
+    return operations.pad(builder, input, module.padding, value=module.value)
+
+
+_MAX_POOL = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
+_AVG_POOL = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
+_EMBEDDING = ("weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+
+_MODULES: dict[type, ModuleHandler] = {
+    nn.Linear: _like("linear", "weight", "bias"),
+    nn.Embedding: _like("embedding", *_EMBEDDING),
+    nn.LayerNorm: _like("layer_norm", "normalized_shape", "weight", "bias", "eps"),
+    nn.PReLU: _like("prelu", "weight"),
+    nn.ReLU: _like("relu"),
+    nn.SELU: _like("selu"),
+    nn.Sigmoid: _like("sigmoid"),
+    nn.Tanh: _like("tanh"),
+    nn.Softsign: _like("softsign"),
+    nn.SiLU: _like("silu"),
+    nn.Mish: _like("mish"),
+    nn.Hardsigmoid: _like("hardsigmoid"),
+    nn.Hardswish: _like("hardswish"),
+    nn.GELU: _like("gelu", "approximate"),
+    nn.Softplus: _like("softplus", "beta", "threshold"),
+    nn.LeakyReLU: _like("leaky_relu", "negative_slope"),
+    nn.ELU: _like("elu", "alpha"),
+    nn.Hardtanh: _like("hardtanh", "min_val", "max_val"),
+    nn.Softmax: _like("softmax", "dim"),
+    nn.LogSoftmax: _like("log_softmax", "dim"),
+    nn.Dropout: _like("dropout", "p", "training"),
+    nn.Identity: lambda builder, module, input: operations.activation(builder, input, "identity"),
+    nn.Flatten: lambda builder, module, input: structure.flatten(builder, input, module.start_dim, module.end_dim),
+    nn.Unflatten: lambda builder, module, input: structure.unflatten(
+        builder, input, module.dim, module.unflattened_size
+    ),
+    nn.BatchNorm1d: functools.partial(_batch_norm, (1, 2)),
+    nn.BatchNorm2d: functools.partial(_batch_norm, (3,)),
+    nn.BatchNorm3d: functools.partial(_batch_norm, (4,)),
+    nn.LSTM: functools.partial(_recurrent, "lstm"),
+    nn.GRU: functools.partial(_recurrent, "gru"),
+    nn.RNN: functools.partial(_recurrent, "rnn"),
+    **{
+        getattr(nn, f"{family}{n}d"): handler
+        for n in (1, 2, 3)
+        for family, handler in {
+            "Conv": _conv,
+            "ConstantPad": _constant_pad,
+            "Dropout": _like(f"dropout{n}d", "p", "training"),
+            "MaxPool": _like(f"max_pool{n}d", *_MAX_POOL),
+            "AvgPool": _like(f"avg_pool{n}d", *_AVG_POOL),
+            "AdaptiveMaxPool": _like(f"adaptive_max_pool{n}d", "output_size", "return_indices"),
+            "AdaptiveAvgPool": _like(f"adaptive_avg_pool{n}d", "output_size"),
+        }.items()
+    },
+}

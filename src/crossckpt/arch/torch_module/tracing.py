@@ -1,0 +1,180 @@
+"""Records what a module's `forward` does, with torch.fx, and closes the gaps through which fx loses behaviour."""
+
+import inspect
+import operator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from crossckpt.arch.torch_module.builder import refusal
+from crossckpt.arch.torch_module.helpers import is_helper
+from crossckpt.arch.torch_module.inventory import Inventory
+from crossckpt.arch.torch_module.modules import is_layer, setting_problems
+from crossckpt.arch.torch_module.user_code import describe_failure
+from crossckpt.core.findings import Finding
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_MODE_DEPENDENT = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+
+
+class Root(nn.Module):
+    """Lets a module that is itself one layer be traced like any other, and leaves optional arguments alone."""
+
+    def __init__(self, model: nn.Module, arity: int) -> None:
+        super().__init__()
+        self.model, self.arity = model, arity
+
+    def forward(self, inputs: Any) -> Any:
+        return self.model(*[inputs[index] for index in range(self.arity)])
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The training-mode graph of `root`. `problems` holds what is already known to rule it out, by layer."""
+
+    spec: str
+    root: Root
+    graph: fx.Graph
+    input_names: tuple[str, ...]
+    inventory: Inventory
+    problems: dict[str, str]
+    findings: tuple[Finding, ...]
+
+
+def trace(module: nn.Module, spec: str) -> Trace:
+    module = _unwrapped(module)
+    if lazy := [name for name, each in module.named_parameters() if nn.parameter.is_lazy(each)]:
+        raise refusal(spec, dict.fromkeys(lazy, "has no size yet; run the module once before returning it"))
+    names = _input_names(module)
+    root, inventory = Root(module, len(names)), Inventory(module)
+    problems = dict(_hooks(module)) | dict.fromkeys(inventory.overlapping(), "shares memory with another parameter")
+    findings = []
+    if not module.training and any(isinstance(each, _MODE_DEPENDENT) for each in module.modules()):
+        detail = (
+            "the module came in eval mode, and is trained in training mode. To freeze a child, call eval() on it alone"
+        )
+        findings.append(Finding("assumed", "mode", detail))
+    left_in_eval = [each for each in module.modules() if module.training and not each.training]
+    try:
+        module.eval()
+        inference = _record(root)
+        module.train()
+        for child in left_in_eval:
+            child.training = False
+        graph = _record(root)
+    except Exception as error:
+        problems["forward"] = f"cannot be traced ({describe_failure(error, spec)}). It must not depend on its data"
+        raise refusal(spec, setting_problems(module, inventory) | problems) from error
+    if _outline(graph) != _outline(inference):
+        problems["forward"] = "computes other things in training than in eval mode, or from one call to the next"
+    for node in inference.nodes:
+        if _is_dropout(node) and _dropout_is_on(node) and _dropout_rate(node):
+            problems[node.name] = "drops in eval mode too; pass training=self.training"
+    problems |= dict.fromkeys(inventory.changed_in(module), "is changed by forward")
+    return Trace(spec, root, graph, names, inventory, problems, tuple(findings))
+
+
+class _Proxy(fx.Proxy):
+    """fx would record `a += b` as `a + b`, and so hide it from other readers of `a`."""
+
+    def _in_place(self, operation: Callable[..., Any], other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", operation, (self, other), {})
+
+    def __iadd__(self, other: Any) -> fx.Proxy:
+        return self._in_place(operator.iadd, other)
+
+    def __isub__(self, other: Any) -> fx.Proxy:
+        return self._in_place(operator.isub, other)
+
+    def __imul__(self, other: Any) -> fx.Proxy:
+        return self._in_place(operator.imul, other)
+
+    def __itruediv__(self, other: Any) -> fx.Proxy:
+        return self._in_place(operator.itruediv, other)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "requires_grad", "grad"):
+            raise fx.proxy.TraceError(f"it assigns to a tensor's {name}")
+        super().__setattr__(name, value)
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return is_layer(m) or super().is_leaf_module(m, module_qualified_name)
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        if not torch.is_grad_enabled():
+            node.meta["context"] = "with gradients off"
+        elif torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            node.meta["context"] = "under autocast"
+        return _Proxy(node, self)
+
+
+def _record(root: Root) -> fx.Graph:
+    namespaces = [getattr(type(each).forward, "__globals__", {}) for each in root.modules()]
+    namespaces = list({id(each): each for each in namespaces}.values())
+    helpers = [each for names in namespaces for each in names.values() if inspect.isfunction(each) and is_helper(each)]
+    return _Tracer(autowrap_functions=tuple(helpers)).trace(root)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Without DataParallel and torch.compile, whose prefixes the reader strips."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    return _uncompiled(module)
+
+
+def _uncompiled(module: nn.Module) -> nn.Module:
+    if (original := module._modules.get("_orig_mod")) is not None:
+        return _unwrapped(original)
+    for name, child in module._modules.items():
+        module._modules[name] = None if child is None else _uncompiled(child)
+    return module
+
+
+def _input_names(module: nn.Module) -> tuple[str, ...]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    required = tuple(each.name for each in positional if each.default is each.empty)
+    declared = getattr(module, "input_shapes", None)
+    if isinstance(declared, dict) and len(declared) == max(len(required), 1):
+        return required if set(required) == set(declared) else tuple(map(str, declared))
+    return required if required[1:] else ("input",)
+
+
+def _hooks(module: nn.Module) -> Iterator[tuple[str, str]]:
+    if any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS):
+        yield "torch.nn", "has a global hook"
+    for name, child in module.named_modules():
+        if any(getattr(child, kind) for kind in _HOOKS):
+            yield name or type(child).__name__, "has a hook (pruning and the older weight_norm add one too)"
+    for name, parameter in module.named_parameters():
+        if any(getattr(parameter, kind, None) for kind in _GRADIENT_HOOKS):
+            yield name, "has a gradient hook"
+
+
+def _is_dropout(node: fx.Node) -> bool:
+    return node.op == "call_function" and getattr(node.target, "__name__", "").startswith("dropout")
+
+
+def _dropout_is_on(node: fx.Node) -> bool:
+    return bool(node.kwargs.get("training", node.kwargs.get("train", node.args[2:] != (False,))))
+
+
+def _dropout_rate(node: fx.Node) -> object:
+    return node.kwargs["p"] if "p" in node.kwargs else node.args[1]
+
+
+def _outline(graph: fx.Graph) -> list[object]:
+    """The graph, but for the flag that tells a dropout the mode, and the names that fx makes up for constants."""
+
+    def arguments(node: fx.Node) -> str:
+        return repr((node.args[0], _dropout_rate(node)) if _is_dropout(node) else (node.args, node.kwargs))
+
+    steps = (f"{getattr(node.target, '__name__', node.target)}{arguments(node)}" for node in graph.nodes)
+    return [re.sub(r"_tensor_constant[0-9_]+", "", step) for step in steps]
