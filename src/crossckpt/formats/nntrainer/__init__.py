@@ -1,0 +1,1 @@
+"""nntrainer: a `.bin` of bare floats, and the `.ini` that says what they are."""

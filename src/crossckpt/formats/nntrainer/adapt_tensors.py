@@ -1,0 +1,69 @@
+"""Gives a checkpoint the tensors that nntrainer's layers have: float32, untied, and none optional."""
+
+import dataclasses
+
+import numpy as np
+from msgspec.structs import replace
+
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.findings import Finding
+from crossckpt.core.layers import BatchNorm, Layer, LayerNorm
+from crossckpt.core.names import UniqueNames
+from crossckpt.core.network import Network, Node
+from crossckpt.core.tensor import Tensor
+
+
+@dataclasses.dataclass
+class Adapted:
+    """`sources` maps each of the network's tensors to the checkpoint's whose training it takes over, if any."""
+
+    network: Network
+    tensors: dict[str, Tensor]
+    sources: dict[str, str]
+    findings: list[Finding]
+
+
+def as_it_is(checkpoint: Checkpoint, network: Network) -> Adapted:
+    return Adapted(network, dict(checkpoint.tensors), {name: name for name in checkpoint.tensors}, [])
+
+
+def adapt_tensors(checkpoint: Checkpoint, network: Network) -> Adapted:
+    adapted, names = Adapted(network, {}, {}, []), UniqueNames(checkpoint.tensors)
+    nodes = network.leading_to(output.name for output in network.outputs)
+    adapted.network = replace(network, nodes=tuple(_adapt_node(node, checkpoint, adapted, names) for node in nodes))
+    used = {name for node in nodes for name in node.tensors.values()}
+    if unused := [name for name in checkpoint.tensors if name not in used]:
+        adapted.findings.append(Finding("dropped", ", ".join(unused), "no output depends on it, so it has no place"))
+    return adapted
+
+
+def as_float32(tensor: Tensor, factor: float = 1.0) -> Tensor:
+    if tensor.dtype == "float32" and factor == 1:
+        return tensor
+    return Tensor(tensor.shape, "float32", lambda: (tensor.numpy().astype(np.float64) * factor).astype(np.float32))
+
+
+def _adapt_node(node: Node, checkpoint: Checkpoint, adapted: Adapted, names: UniqueNames) -> Node:
+    layer, tensors = _with_every_tensor(node.layer), {}
+    for role, spec in layer.tensor_specs().items():
+        source = node.tensors.get(role)
+        name = source if source and source not in adapted.tensors else names.claim(f"{node.name}.{role}")
+        if source:
+            tensor, adapted.sources[name] = checkpoint.tensors[source], source
+        elif role == "running_var":
+            log10_std = checkpoint.tensors[node.tensors["running_log10_std"]]
+            tensor = log10_std.map(lambda values: 10 ** (2 * values.astype(np.float64)))
+        else:
+            # A gamma of 1 and a beta of 0 change nothing, and stay so in a frozen layer.
+            tensor = Tensor.of(np.full(spec.shape, role == "weight", np.float32))
+        if source and name != source:
+            detail = f"it is tied to {source}; nntrainer gets a copy, which will train apart from it"
+            adapted.findings.append(Finding("approximated", name, detail))
+        tensors[role], adapted.tensors[name] = name, tensor
+    return Node(node.name, layer, node.inputs, tensors)
+
+
+def _with_every_tensor(layer: Layer) -> Layer:
+    if isinstance(layer, BatchNorm):
+        return replace(layer, affine=True, variance_form="variance")
+    return replace(layer, affine=True, bias=True) if isinstance(layer, LayerNorm) else layer

@@ -1,0 +1,102 @@
+"""What an .ini's layers amount to: a network, its losses, and the tensors of the .bin in their order."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from crossckpt.core.errors import UnreadableError
+from crossckpt.core.layers import Flatten
+from crossckpt.core.names import UniqueNames
+from crossckpt.core.network import Network, Output
+from crossckpt.core.objective import Loss
+from crossckpt.core.shapes import ShapeError
+from crossckpt.formats.nntrainer import order
+from crossckpt.formats.nntrainer.activations import ACTIVATIONS
+from crossckpt.formats.nntrainer.assembly import Assembly, Stored, Value
+from crossckpt.formats.nntrainer.conventions import CONVENTIONS
+from crossckpt.formats.nntrainer.decode_layers import CODECS, Site
+from crossckpt.formats.nntrainer.ini import Ini
+from crossckpt.formats.nntrainer.section import Section
+from crossckpt.formats.nntrainer.support import require_supported
+
+LOSSES = {
+    "mse": CONVENTIONS.losses["mse"],
+    "cross_softmax": replace(CONVENTIONS.losses["cross-entropy"], output_is="probabilities"),
+    "cross_sigmoid": replace(CONVENTIONS.losses["binary-cross-entropy"], output_is="probabilities"),
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    network: Network
+    stored: tuple[Stored, ...]
+    losses: tuple[Loss, ...]
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(each.name for each in self.stored if not each.is_buffer and not each.is_trained)
+
+
+def blueprint_of(ini: Ini) -> Blueprint:
+    require_supported(ini)
+    sections = {section.name: section for section in ini.layers}
+    sources = order.sources_of(ini.layers)
+    assembly, values = Assembly(ini.layers), dict[str, Value]()
+    for name in order.running_order(sources):
+        section = sections[name]
+        inputs = [values[source] for source in sources[name]] or [assembly.input(section)]
+        values[name] = _decode(Site(assembly, section, inputs))
+    if stuck := [section for section in ini.layers if section.name not in values]:
+        raise UnreadableError(
+            f"{stuck[0].place('input_layers')}: expected layers that lead back to an input, found a cycle. "
+            "Correct `input_layers`."
+        )
+
+    readers = order.readers_of(sources)
+    ends = [section for section in ini.layers if not readers[section.name]]
+    output_names = UniqueNames(assembly.inputs)
+    outputs, losses = [], []
+    for section in ends:
+        name = output_names.claim("output" if len(ends) == 1 else section.name)
+        outputs.append(Output(name, assembly.output(section, values[section.name])))
+        if loss := _loss(section, ini.model):
+            losses.append(replace(loss, output=name))
+    for section in ini.layers:
+        if section.type in LOSSES and readers[section.name]:
+            raise section.error("type", "a layer that is no loss, since other layers read it")
+
+    network = Network(tuple(assembly.inputs.values()), tuple(assembly.nodes.values()), tuple(outputs))
+    stored = tuple(each for name in order.storage_order(sources) for each in assembly.stored.get(name, []))
+    return Blueprint(network, stored, tuple(losses))
+
+
+def _decode(site: Site) -> Value:
+    """The layer, then the activation and the flattening that its section implies."""
+    section, assembly = site.section, site.assembly
+    try:
+        value = CODECS[section.type].decode(site)
+    except ShapeError as error:
+        raise UnreadableError(f"{section.place()}: this {section.type} {error}. Correct its sizes or inputs.") from None
+    activation = section.choice("activation", [*ACTIVATIONS, "none"], "none")
+    if section.type.startswith("cross_"):
+        activation = section.type.removeprefix("cross_")
+    if activation != "none" and section.type != "activation":
+        value = dataclasses.replace(
+            assembly.follow(section, activation, ACTIVATIONS[activation], value), dims=value.dims
+        )
+    if section.flag("flatten"):
+        value = assembly.follow(section, "flatten", Flatten(), value)
+    return value
+
+
+def _loss(end: Section, model: Section) -> Loss | None:
+    name = end.type if end.type in LOSSES else model.choice("loss", ("mse", "cross", "none"), "none")
+    if name == "cross":
+        name = f"cross_{end.word('activation', '')}"
+        if name not in LOSSES or end.flag("flatten"):
+            raise UnreadableError(
+                f"{end.place()}: with `loss = cross` expected the network to end in a softmax or a sigmoid, found this "
+                f"{end.type}. Add `activation = softmax`, or choose another loss."
+            )
+    return LOSSES.get(name)

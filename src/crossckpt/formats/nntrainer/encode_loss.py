@@ -1,0 +1,110 @@
+"""A source's loss as nntrainer's, which differs by a factor and wants its softmax or sigmoid in the network."""
+
+import math
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from crossckpt.core.findings import Finding
+from crossckpt.core.layers import Activation, Softmax
+from crossckpt.core.names import UniqueNames
+from crossckpt.core.network import Network, Node
+from crossckpt.core.objective import Loss, Objective
+from crossckpt.core.shapes import position
+from crossckpt.formats.nntrainer.encode_network import fixed_shapes
+
+_SIGMOID = Activation("sigmoid")
+
+
+@dataclass(frozen=True)
+class EncodedLoss:
+    """`name` is the value of `loss`. The source's loss is `factor` times nntrainer's."""
+
+    network: Network
+    name: str | None
+    factor: float
+    findings: tuple[Finding, ...]
+
+
+def encode_loss(network: Network, objective: Objective | None, batch_size: int) -> EncodedLoss:
+    shapes = fixed_shapes(network)
+    losses = objective.losses if objective else ()
+    rows = {loss.output: shapes[network.node_of(loss.output).name] for loss in losses}
+    factors = [_factor(loss, rows[loss.output], batch_size) for loss in losses]
+    obstacles = [_obstacle(loss, network, rows[loss.output]) for loss in losses]
+    names = {"mse" if loss.kind == "squared_error" else "cross" for loss in losses}
+    if losses and (
+        len(losses) < len(network.outputs) or len(names) > 1 or not math.isclose(min(factors), max(factors))
+    ):
+        obstacles.append("it has one kind of loss, with one weight, for all outputs")
+    # A softmax of log probabilities is those probabilities, so it needs no second one.
+    logits = {
+        loss.output for loss in losses if loss.output_is == "logits" and not _is_log(network.node_of(loss.output))
+    }
+    network, findings = _without_log_softmax(network)
+    if obstacle := next(filter(None, obstacles), None):
+        detail = f"nntrainer cannot train with it: {obstacle}. The .ini has no loss"
+        return EncodedLoss(network, None, 1.0, (*findings, Finding("dropped", "loss", detail)))
+    for loss in losses:
+        if loss.kind != "squared_error" and loss.output in logits:
+            layer = Softmax() if loss.kind == "cross_entropy" else _SIGMOID
+            word = "softmax" if loss.kind == "cross_entropy" else "sigmoid"
+            network = _ending_in(network, loss.output, layer, word)
+            detail = (
+                f"nntrainer ends in the {word} that the source keeps in its loss: it gives probabilities, not logits"
+            )
+            findings.append(Finding("interface", loss.output, detail))
+        if loss.weights is not None and set(loss.weights) != {1}:
+            findings.append(Finding("approximated", "loss", "nntrainer has no weights for classes or columns"))
+        if loss.probability_floor and loss.kind == "binary_cross_entropy":
+            detail = f"nntrainer does not hold probabilities within {loss.probability_floor:g} of 0 and 1"
+            findings.append(Finding("approximated", "loss", detail))
+    return EncodedLoss(network, min(names, default=None), factors[0] if factors else 1.0, tuple(findings))
+
+
+def _factor(loss: Loss, row: tuple[int, ...], batch_size: int) -> float:
+    elements = batch_size * math.prod(row)
+    divisor = {"elements": elements, "rows": batch_size, "nothing": 1}.get(loss.divide_by)
+    divisor = divisor or elements // row[position(row, loss.class_axis)]
+    return loss.scale * (batch_size if loss.kind == "cross_entropy" else elements) / divisor
+
+
+def _obstacle(loss: Loss, network: Network, row: tuple[int, ...]) -> str | None:
+    last = network.node_of(loss.output)
+    if loss.kind not in ("squared_error", "cross_entropy", "binary_cross_entropy"):
+        return f"it has no {loss.kind.replace('_', ' ')}"
+    if loss.scale <= 0:
+        return "its losses have a positive weight"
+    if loss.kind == "cross_entropy" and (not row or position(row, loss.class_axis) != len(row) - 1):
+        return "its classes lie along the last axis"
+    is_log = _is_log(last)
+    if loss.kind == "squared_error" or loss.output_is == "logits":
+        return "it has no log softmax" if is_log and loss.kind != "cross_entropy" else None
+    is_fused = isinstance(last.layer, Softmax) if loss.kind == "cross_entropy" else last.layer == _SIGMOID
+    is_fused &= is_log == (loss.output_is == "log_probabilities")
+    if not is_fused or any(last.name in node.inputs for node in network.nodes):
+        return "its cross entropy needs a softmax or a sigmoid at the very end"
+    return None
+
+
+def _is_log(node: Node) -> bool:
+    return isinstance(node.layer, Softmax) and node.layer.log
+
+
+def _without_log_softmax(network: Network) -> tuple[Network, list[Finding]]:
+    read = {name for node in network.nodes for name in node.inputs}
+    nodes, findings = {node.name: node for node in network.nodes}, []
+    for output in network.outputs:
+        node = nodes[output.node]
+        if isinstance(node.layer, Softmax) and node.layer.log and node.name not in read:
+            nodes[node.name] = replace(node, layer=Softmax(node.layer.axis))
+            detail = "nntrainer ends in a softmax and gives probabilities, where the source gives their logarithms"
+            findings.append(Finding("interface", output.name, detail))
+    return replace(network, nodes=tuple(nodes.values())), findings
+
+
+def _ending_in(network: Network, output: str, layer: Softmax | Activation, word: str) -> Network:
+    names = UniqueNames(network.shapes())
+    node = Node(names.claim(word), layer, (network.node_of(output).name,))
+    outputs = tuple(replace(each, node=node.name) if each.name == output else each for each in network.outputs)
+    return replace(network, nodes=(*network.nodes, node), outputs=outputs)
