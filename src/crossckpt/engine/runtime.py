@@ -28,9 +28,11 @@ def require_training(device: Device) -> None:
 def with_backward_pass(forward: ForwardGraph, parameters: Iterable[str]) -> tuple[onnx.ModelProto, dict[str, str]]:
     """The forward graph with gradients as further outputs, and their names by parameter."""
     values = {name: forward.tensors[name] for name in parameters}
+    # The gradient of a pool kills the process if its input's shape is not written in the graph.
+    with_shapes = onnx.shape_inference.infer_shapes(forward.model, strict_mode=True, data_prop=True)
     try:
         builder = _native().GradientGraphBuilder(
-            forward.model.SerializeToString(), {forward.minimized}, set(values.values()), forward.minimized, _options()
+            with_shapes.SerializeToString(), {forward.minimized}, set(values.values()), forward.minimized, _options()
         )
         builder.build()
     except RuntimeError as error:
@@ -72,8 +74,16 @@ def _native() -> Any:
 
 
 def _onnxruntime() -> Any:
+    # On import it tries its own training package, which is not used here and spends seconds importing torch.
+    modules: dict[str, Any] = sys.modules
+    hide_training = "onnxruntime" not in modules
+    if hide_training:
+        modules["onnxruntime.training"] = None
     try:
         import onnxruntime
     except ImportError as error:
         raise MachineError(f"onnxruntime cannot be loaded ({error}). Install crossckpt again.") from error
+    finally:
+        if hide_training:
+            del modules["onnxruntime.training"]
     return onnxruntime

@@ -1,6 +1,7 @@
 """Convolution, pooling and padding. Pads are always explicit, because `auto_pad` gives wrong gradients."""
 
 import math
+from typing import Any
 
 import numpy as np
 from onnx import numpy_helper
@@ -14,39 +15,45 @@ def conv(layer: Conv, site: Site) -> str:
     graph, window = site.graph, layer.window
     pads = window.pads(site.shapes[0][1:])
     x = site.x if pads else graph.op("Pad", site.x, _padding(window, site))
-    return graph.op(
-        "Conv",
-        x,
-        *(site.tensors[role] for role in layer.tensor_specs()),
-        kernel_shape=window.kernel,
-        strides=window.stride,
-        dilations=window.dilation,
-        group=layer.groups,
-        pads=_befores_then_afters(pads or _no_pads(window)),
-    )
+    operands = [x, *(site.tensors[role] for role in layer.tensor_specs())]
+    settings = _attributes(window, pads) | {"dilations": window.dilation}
+    if not (_trains_in_3d(site) and layer.groups > 1):
+        return graph.op("Conv", *operands, group=layer.groups, **settings)
+    parts = [graph.op_with_outputs("Split", layer.groups, each, axis=int(each == x)) for each in operands]
+    return graph.op("Concat", *(graph.op("Conv", *group, **settings) for group in zip(*parts, strict=True)), axis=1)
 
 
 def pool(layer: Pool, site: Site) -> str:
     graph, window = site.graph, layer.window
-
-    def slide(op_type: str, x: str, pads: Pads | None = None) -> str:
-        flat_pads = _befores_then_afters(pads or _no_pads(window))
-        return graph.op(op_type, x, kernel_shape=window.kernel, strides=window.stride, pads=flat_pads)
-
     pads = window.pads(site.shapes[0][1:])
     if layer.kind == "max":
         if pads and all(max(pair) < kernel for pair, kernel in zip(pads, window.kernel, strict=True)):
-            return slide("MaxPool", site.x, pads)
-        return slide("MaxPool", graph.op("Pad", site.x, _padding(window, site), -math.inf))
-    if pads == _no_pads(window):
-        return slide("AveragePool", site.x)
-    # AveragePool's own padding is left alone: its gradient does not follow count_include_pad.
-    average = slide("AveragePool", _pad_unfused(graph, site.x, _padding(window, site)))
-    if layer.count_padding:
+            return graph.op("MaxPool", site.x, **_attributes(window, pads))
+        return graph.op("MaxPool", graph.op("Pad", site.x, _padding(window, site), -math.inf), **_attributes(window))
+    is_padded = pads != _no_pads(window)
+    # AveragePool's own padding is left alone, so that one form serves both divisors and any input size.
+    average = _average(window, site, _pad_unfused(graph, site.x, _padding(window, site)) if is_padded else site.x)
+    if layer.count_padding or not is_padded:
         return average
-    one = numpy_helper.from_array(np.ones(1, np.float32))
-    ones = graph.op("ConstantOfShape", graph.op("Concat", graph.ints(1, 1), _sizes(site), axis=0), value=one)
-    return graph.op("Div", average, slide("AveragePool", _pad_unfused(graph, ones, _padding(window, site))))
+    shape = graph.ints(1, 1, *site.full_shape[2:]) if site.training else graph.op("Shape", site.x)
+    ones = graph.op("ConstantOfShape", shape, value=numpy_helper.from_array(np.ones(1, np.float32)))
+    real_share = graph.op("AveragePool", _pad_unfused(graph, ones, _padding(window, site)), **_attributes(window))
+    return graph.op("Div", average, real_share)
+
+
+def _average(window: Window, site: Site, x: str) -> str:
+    graph = site.graph
+    if not _trains_in_3d(site):
+        return graph.op("AveragePool", x, **_attributes(window))
+    rows, channels, *_ = site.full_shape
+    kernel = graph.constant(np.full((1, 1, *window.kernel), 1 / math.prod(window.kernel)))
+    averages = graph.op("Conv", graph.reshape(x, rows * channels, 1, 0, 0, 0), kernel, **_attributes(window))
+    return graph.reshape(averages, rows, channels, 0, 0, 0)
+
+
+def _trains_in_3d(site: Site) -> bool:
+    """In three dimensions, onnxruntime's gradients of AveragePool and of a grouped Conv are silently wrong."""
+    return site.training is not None and site.rank == 5
 
 
 def global_pool(layer: GlobalPool, site: Site) -> str:
@@ -76,6 +83,11 @@ def _no_pads(window: Window) -> Pads:
     return ((0, 0),) * len(window.kernel)
 
 
+def _attributes(window: Window, pads: Pads | None = None) -> dict[str, Any]:
+    flat_pads = _befores_then_afters(pads or _no_pads(window))
+    return {"kernel_shape": window.kernel, "strides": window.stride, "pads": flat_pads}
+
+
 def _befores_then_afters(pads: Pads) -> list[int]:
     return [before for before, _ in pads] + [after for _, after in pads]
 
@@ -84,16 +96,14 @@ def _constant_padding(graph: GraphBuilder, pads: Pads) -> str:
     return graph.ints(*_befores_then_afters(((0, 0), (0, 0), *pads)))
 
 
-def _sizes(site: Site) -> str:
-    return site.graph.ints(*site.full_shape[2:]) if site.training else site.graph.op("Shape", site.x, start=2)
-
-
 def _padding(window: Window, site: Site) -> str:
     """The Pad operator's argument. For "same" on an input of any size, Window.pads is computed in the graph."""
     graph = site.graph
     if pads := window.pads(site.shapes[0][1:]):
         return _constant_padding(graph, pads)
-    covered = graph.op("Mod", graph.op("Sub", _sizes(site), graph.ints(1)), graph.ints(*window.stride))
+    covered = graph.op(
+        "Mod", graph.op("Sub", graph.op("Shape", site.x, start=2), graph.ints(1)), graph.ints(*window.stride)
+    )
     total = graph.op("Max", graph.op("Sub", graph.ints(*(each - 1 for each in window.extent)), covered), graph.ints(0))
     before = graph.op("Div", total, graph.ints(2))
     return graph.op("Concat", graph.ints(0, 0), before, graph.ints(0, 0), graph.op("Sub", total, before), axis=0)

@@ -1,0 +1,275 @@
+"""Every lowering against real PyTorch: the inference graph's output, and a training step's loss and gradients."""
+
+import math
+import tempfile
+import typing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import crossckpt
+from crossckpt.core import layers as core
+from crossckpt.core.network import Input, Network, Node, Output
+from crossckpt.graph.layers import LOWERINGS
+from tests.builders import chain, checkpoint_of
+from tests.support import onnx_outputs, relative_error
+
+
+def check(network, x, reference):
+    """`reference(x, tensors, training)` is the same network in PyTorch; it updates buffers in place."""
+    start = checkpoint_of(network)
+    tensors = {name: torch.tensor(tensor.numpy()) for name, tensor in start.tensors.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        crossckpt.save(start, Path(folder) / "m.onnx")
+        output = onnx_outputs(Path(folder) / "m.onnx", x)["output"]
+    assert relative_error(output, reference(torch.tensor(x), tensors, False)) < 1e-5
+
+    y = np.random.default_rng(1).normal(size=output.shape).astype(np.float32)
+    parameters = [tensors[name].requires_grad_() for name in start.trainable]
+    loss = functional.mse_loss(reference(torch.tensor(x), tensors, True), torch.tensor(y))
+    gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    trainer = crossckpt.Trainer(start)
+    assert trainer.train({"x": x, "y": y}, batch_size=len(x), shuffle=False) == pytest.approx([loss.item()], rel=1e-5)
+    end = trainer.checkpoint.tensors
+    steps = [(start.tensors[name].numpy() - end[name].numpy()).ravel() for name in start.trainable]
+    assert relative_error(np.concatenate(steps), torch.cat([each.ravel() for each in gradients])) < 1e-4
+    for name in start.buffers:
+        assert relative_error(end[name].numpy(), tensors[name].detach()) < 1e-5
+
+
+def rows(*shape, scale=1.0):
+    return (scale * np.random.default_rng(2).normal(size=(3, *shape))).astype(np.float32)
+
+
+def check_after_dense(shape, layer, function, scale=1.0):
+    """The dense layer in front makes the gradient pass through the layer."""
+
+    def reference(x, tensors, training):
+        own = {name[3:]: tensor for name, tensor in tensors.items() if name.startswith("l1.")}
+        return function(functional.linear(x, tensors["l0.weight"], tensors["l0.bias"]), own, training)
+
+    check(chain((*shape[:-1], 2), core.Dense(2, shape[-1]), layer), rows(*shape[:-1], 2, scale=scale), reference)
+
+
+def check_after_conv(sizes, layers, function, free_sizes=False):
+    rank = len(sizes)
+    front = core.Conv(2, 4, core.Window((1,) * rank, (1,) * rank, (1,) * rank, ((0, 0),) * rank))
+
+    def reference(x, tensors, training):
+        return function(convolve(rank)(x, tensors["l0.weight"], tensors["l0.bias"]), tensors)
+
+    check(chain((2, *([None] * rank if free_sizes else sizes)), front, *layers), rows(2, *sizes), reference)
+
+
+def convolve(rank):
+    return getattr(functional, f"conv{rank}d")
+
+
+def padded(x, window, value=0.0):
+    pads = window.padding
+    if pads == "same":
+        axes = zip(x.shape[2:], window.stride, window.extent, strict=True)
+        totals = [max((math.ceil(size / stride) - 1) * stride + extent - size, 0) for size, stride, extent in axes]
+        pads = [(total // 2, total - total // 2) for total in totals]
+    return functional.pad(x, [amount for pair in reversed(pads) for amount in pair], value=value)
+
+
+@st.composite
+def windows(draw, for_pooling):
+    def per_axis(low, high):
+        return tuple(draw(st.integers(low, high)) for _ in range(rank))
+
+    rank = draw(st.integers(1, 3))
+    kernel = per_axis(1, 3)
+    explicit = tuple((draw(st.integers(0, size - 1)), draw(st.integers(0, size - 1))) for size in kernel)
+    dilation = per_axis(1, 1 if for_pooling else 2)
+    return core.Window(kernel, per_axis(1, 3), dilation, draw(st.sampled_from([explicit, "same"]))), per_axis(5, 8)
+
+
+def test_every_layer_has_a_lowering():
+    assert set(LOWERINGS) == set(typing.get_args(core.Layer))
+
+
+@given(windows(for_pooling=False), st.sampled_from([1, 2, 4]), st.booleans(), st.booleans())
+def test_convolution(window_and_sizes, groups, bias, free_sizes):
+    window, sizes = window_and_sizes
+
+    def function(x, tensors):
+        weights = tensors["l1.weight"], tensors.get("l1.bias")
+        return convolve(len(sizes))(padded(x, window), *weights, window.stride, 0, window.dilation, groups)
+
+    check_after_conv(sizes, [core.Conv(4, 8, window, groups, bias)], function, free_sizes)
+
+
+@given(windows(for_pooling=True), st.sampled_from(["max", "average", "counted"]), st.booleans(), st.booleans())
+def test_pooling(window_and_sizes, kind, after_zero_padding, free_sizes):
+    window, sizes = window_and_sizes
+    rank = len(sizes)
+    zeros = ((1, 0),) * rank
+
+    def slide(name, x):
+        return getattr(functional, f"{name}_pool{rank}d")(x, window.kernel, window.stride)
+
+    def function(x, tensors):
+        x = functional.pad(x, [1, 0] * rank) if after_zero_padding else x
+        if kind == "max":
+            return slide("max", padded(x, window, -math.inf))
+        share = 1 if kind == "counted" else slide("avg", padded(torch.ones_like(x), window))
+        return slide("avg", padded(x, window)) / share
+
+    pool = core.Pool("max" if kind == "max" else "average", window, kind == "counted")
+    check_after_conv(sizes, [core.ZeroPad(zeros), pool] if after_zero_padding else [pool], function, free_sizes)
+
+
+@pytest.mark.parametrize("keep_dims", [False, True])
+@pytest.mark.parametrize("sizes", [(5,), (3, 4), (2, 3, 4)])
+@pytest.mark.parametrize(("kind", "reduce"), [("max", torch.amax), ("average", torch.mean), ("sum", torch.sum)])
+def test_global_pooling(kind, reduce, sizes, keep_dims):
+    def function(x, tensors):
+        return reduce(x, list(range(2, x.ndim)), keepdim=keep_dims)
+
+    check_after_conv(sizes, [core.GlobalPool(kind, keep_dims)], function, free_sizes=True)
+
+
+ACTIVATIONS = [
+    (core.Activation("identity"), nn.Identity()),
+    (core.Activation("relu"), nn.ReLU()),
+    (core.Activation("leaky_relu", 0.2), nn.LeakyReLU(0.2)),
+    (core.Activation("elu", 0.7), nn.ELU(0.7)),
+    (core.Activation("selu"), nn.SELU()),
+    (core.Activation("sigmoid"), nn.Sigmoid()),
+    (core.Activation("tanh"), nn.Tanh()),
+    (core.Activation("softplus"), nn.Softplus()),
+    (core.Activation("softsign"), nn.Softsign()),
+    (core.Activation("swish"), nn.SiLU()),
+    (core.Activation("mish"), nn.Mish()),
+    (core.Activation("gelu"), nn.GELU()),
+    (core.Activation("gelu_tanh"), nn.GELU("tanh")),
+    (core.Activation("gelu_sigmoid"), lambda x: x * torch.sigmoid(1.702 * x)),
+    (core.Activation("clip", -0.5, 1.5), nn.Hardtanh(-0.5, 1.5)),
+    (core.Activation("hard_sigmoid", 1 / 6, 0.5), nn.Hardsigmoid()),
+]
+
+
+@pytest.mark.parametrize(("layer", "function"), ACTIVATIONS, ids=[layer.kind for layer, _ in ACTIVATIONS])
+def test_activations(layer, function):
+    check_after_dense((4, 5), layer, lambda x, *_: function(x), scale=3)
+
+
+@pytest.mark.parametrize(("layer", "function"), ACTIVATIONS, ids=[layer.kind for layer, _ in ACTIVATIONS])
+def test_activations_at_zero_and_far_from_it(layer, function):
+    for bias in (0.0, 200.0, -200.0):
+        start = checkpoint_of(chain((1,), core.Dense(1, 1), layer))
+        start.tensors["l0.bias"] = crossckpt.Tensor.of(np.float32([bias]))
+        trainer = crossckpt.Trainer(start)
+        trainer.train({"x": np.zeros((1, 1)), "y": np.full((1, 1), 3.0)}, batch_size=1)
+        x = torch.tensor(bias, requires_grad=True)
+        ((function(x) - 3) ** 2).backward()
+        assert bias - trainer.checkpoint.tensors["l0.bias"].numpy() == pytest.approx(
+            [x.grad.item()], rel=1e-5, abs=2e-5
+        )
+
+
+@pytest.mark.parametrize(
+    ("layer", "function"),
+    [
+        (core.Softmax(1), lambda x: x.softmax(1)),
+        (core.Softmax(-1), lambda x: x.softmax(-1)),
+        (core.Softmax(2, log=True), lambda x: x.log_softmax(2)),
+        (core.Flatten(), lambda x: x.flatten(1)),
+        (core.Reshape((8, 3)), lambda x: x.reshape(-1, 8, 3)),
+        (core.Permute((3, 1, 2)), lambda x: x.permute(0, 3, 1, 2)),
+        (core.Select(2, -1), lambda x: x[:, :, -1]),
+        (core.Select(-1, -2), lambda x: x[..., -2]),
+        (core.Select(1, 0), lambda x: x[:, 0]),
+        (core.ZeroPad(((1, 2), (0, 3))), lambda x: functional.pad(x, (0, 3, 1, 2))),
+    ],
+)
+def test_layers_without_tensors(layer, function):
+    check_after_dense((2, 3, 4), layer, lambda x, *_: function(x))
+
+
+@pytest.mark.parametrize("slopes", [1, 2])
+def test_prelu(slopes):
+    check_after_dense((2, 3, 4), core.PRelu(slopes), lambda x, own, _: functional.prelu(x, own["weight"]))
+
+
+@pytest.mark.parametrize(("shape", "affine", "bias"), [((4,), True, True), ((3, 4), True, False), ((4,), False, False)])
+def test_layer_norm(shape, affine, bias):
+    def function(x, own, training):
+        return functional.layer_norm(x, shape, own.get("weight"), own.get("bias"), 0.01)
+
+    check_after_dense((2, 3, 4), core.LayerNorm(shape, 0.01, affine, bias), function)
+
+
+@given(st.sampled_from([(4,), (2, 5), (2, 3, 4)]), st.sampled_from([1, -1]), st.booleans(), st.booleans())
+def test_batch_norm(shape, axis, affine, frozen):
+    def function(x, own, training):
+        statistics, learns = (own["running_mean"], own["running_var"]), training and not frozen
+        own["num_batches_tracked"] += learns
+        y = functional.batch_norm(
+            x.movedim(axis, 1), *statistics, own.get("weight"), own.get("bias"), learns, 0.3, 0.01
+        )
+        return y.movedim(1, axis)
+
+    channels = shape[0 if axis == 1 else -1]
+    layer = core.BatchNorm(channels, 0.01, 0.3, axis, affine, frozen_statistics=frozen, counts_batches=True)
+    check_after_dense(shape, layer, function)
+
+
+@given(
+    st.sampled_from([("lstm", "tanh"), ("gru", "tanh"), ("rnn", "tanh"), ("rnn", "relu")]),
+    st.integers(1, 2),
+    st.booleans(),
+    st.integers(0, 2),
+    st.sampled_from([1, 4]),
+)
+def test_recurrent(cell_and_activation, depth, bidirectional, biases, length):
+    cell, activation = cell_and_activation
+    extra = {"nonlinearity": activation} if cell == "rnn" else {}
+    module = getattr(nn, cell.upper())(5, 3, depth, batch_first=True, bidirectional=bidirectional, **extra)
+
+    def function(x, own, training):
+        zeros = {name: torch.zeros_like(tensor) for name, tensor in module.named_parameters()}
+        return torch.func.functional_call(module, zeros | own, (x,))[0]
+
+    check_after_dense((length, 5), core.Recurrent(cell, 5, 3, depth, bidirectional, biases, activation), function)
+
+
+def test_embedding():
+    network = chain((None,), core.Embedding(7, 3), dtype="int64")
+    check(network, np.array([[0, 6, 6, 2], [2, 1, 0, 0]]), lambda x, tensors, _: tensors["l0.weight"][x])
+
+
+@given(
+    st.sampled_from(["add", "subtract", "multiply", "average", "max", "concat", "stop"]), st.sampled_from(["ab", "aab"])
+)
+def test_joins(kind, branches):
+    assume(not (kind == "max" and branches == "aab"))
+    joins = {
+        "add": sum,
+        "subtract": lambda xs: xs[0] - sum(xs[1:]),
+        "multiply": math.prod,
+        "average": lambda xs: sum(xs) / len(xs),
+        "max": lambda xs: torch.maximum(*xs),
+        "concat": lambda xs: torch.cat(xs, -1),
+        "stop": lambda xs: math.prod(xs) * xs[0].detach(),
+    }
+    nodes = [Node.of(name, core.Dense(2, 4), "input") for name in "ab"]
+    if kind == "stop":
+        nodes += [Node.of("s", core.StopGradient(), "a"), Node.of("j", core.Elementwise("multiply"), *branches, "s")]
+    else:
+        nodes.append(Node.of("j", core.Concat(-1) if kind == "concat" else core.Elementwise(kind), *branches))
+
+    def reference(x, tensors, training):
+        return joins[kind](
+            [functional.linear(x, tensors[f"{name}.weight"], tensors[f"{name}.bias"]) for name in branches]
+        )
+
+    check(Network((Input("input", (5, 2)),), tuple(nodes), (Output("output", "j"),)), rows(5, 2), reference)
