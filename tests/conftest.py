@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,13 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    """The live tests need a JVM. Where CROSSCKPT_REQUIRE_JAVA is set, as in CI, they fail without one."""
+    has_java = shutil.which("java") and shutil.which("mvn")
+    if item.get_closest_marker("java") and not has_java and not os.environ.get("CROSSCKPT_REQUIRE_JAVA"):
+        pytest.skip("needs a JDK and Maven")
 
 
 @dataclass

@@ -13,7 +13,7 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Activation, Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
-from crossckpt.core.optimizer import Group, Optimizer
+from crossckpt.core.optimizer import Group, Momentum, Optimizer
 from crossckpt.core.schedules import Constant
 from crossckpt.core.shapes import ShapeError, agree
 from crossckpt.formats import conventions_of
@@ -71,7 +71,12 @@ def with_optimizer(checkpoint: Checkpoint, name: str, rate: float | None) -> Che
         group = replace(template, parameters=checkpoint.trainable, schedule=schedule)
         return _changed(checkpoint, [Finding("assumed", "optimizer", detail)], optimizer=Optimizer((group,)))
 
-    groups = tuple(_following(group, template) for group in before.groups)
+    # To PyTorch, SGD is one optimizer, with or without momentum.
+    takes_momentum = checkpoint.origin.format == "pytorch" and template.rule_name == "sgd"
+    groups = tuple(
+        group if takes_momentum and isinstance(group.rule, Momentum) else _following(group, template)
+        for group in before.groups
+    )
     if groups == before.groups:
         return checkpoint
     pairs = zip(before.groups, groups, strict=True)
@@ -117,8 +122,7 @@ def _loss_on(network: Network, output: str, template: Loss) -> Loss:
 
 def _following(group: Group, template: Group) -> Group:
     """The group under the template's rule, with its own rate and, where the rule is the same, its own settings."""
-    # To PyTorch, "sgd" is the class, with or without momentum.
-    if template.rule_name in (group.rule_name, "sgd" if group.rule.slots == ("momentum",) else None):
+    if template.rule_name == group.rule_name:
         return group
     rule = group.rule if group.rule.name == template.rule.name else template.rule
     own = group.regularization

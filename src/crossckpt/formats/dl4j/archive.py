@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import io
 import lzma
-import shutil
 import tempfile
 import zipfile
 import zlib

@@ -39,7 +39,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Decoded:
-    """`stored` is in storage order. Only some layers apply their `idropout` and `activationFn`, though all have them."""
+    """`stored` is in storage order. Not every layer applies the `idropout` and `activationFn` it stores."""
 
     parts: tuple[Part, ...]
     stored: tuple[Stored, ...] = ()
@@ -84,7 +84,11 @@ def decode_preprocessor(conf: Conf) -> Part:
         raise NotHandledError(f"{kind} with the data format {conf.raw['format']}")
     flattens = kind.startswith("Cnn")
     shape = tuple(conf.count(key, least=0 if flattens else 1) for key in ("numChannels", "inputHeight", "inputWidth"))
-    return Part(core.Flatten(shape if all(shape) else None), "_flatten") if flattens else Part(core.Reshape(shape), "_reshape")
+    return (
+        Part(core.Flatten(shape if all(shape) else None), "_flatten")
+        if flattens
+        else Part(core.Reshape(shape), "_reshape")
+    )
 
 
 def decode_vertex(conf: Conf, input_count: int) -> Decoded:

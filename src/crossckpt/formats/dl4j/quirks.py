@@ -6,8 +6,8 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Activation, BatchNorm
 from crossckpt.core.optimizer import Regularization
 from crossckpt.core.tensor import Tensor
-from crossckpt.formats.dl4j.training import Parameter, lists_bias_last
 from crossckpt.formats.dl4j.structure import Unit
+from crossckpt.formats.dl4j.training import Parameter, lists_bias_last
 
 _STILL_MOVES = "is frozen here, while DL4J goes on moving it with its regularization and leftover updater state"
 _SHIFTED = "DL4J regularizes this layer's bias in place of its last weights; here the weights are regularized"
@@ -39,7 +39,9 @@ def _of_layers(units: list[Unit], mini_batch: bool) -> Iterator[tuple[Unit, str]
             yield unit, _SCORE
 
 
-def _of_parameters(parameters: list[Parameter], slots: Mapping[str, Mapping[str, Tensor]]) -> Iterator[tuple[Unit, str]]:
+def _of_parameters(
+    parameters: list[Parameter], slots: Mapping[str, Mapping[str, Tensor]]
+) -> Iterator[tuple[Unit, str]]:
     shifted: dict[str, set[Regularization]] = {}
     for each in parameters:
         unit, regularization = each.unit, each.penalties.regularization

@@ -1,10 +1,11 @@
 """DL4J zip to Checkpoint."""
 
 import contextlib
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
 
 from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import Mismatch, MismatchError, UnreadableError, UnsupportedError
@@ -78,6 +79,7 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     refusals.raise_if_any()
 
     parameters = list(training.parameters_of(units))
+    tensors = _read_tensors(archive, parameters)
     slots, findings = _read_slots(archive, parameters)
     findings += quirk_findings(units, parameters, slots, mini_batch)
     if dropouts := [node.name for node in network.nodes if isinstance(node.layer, Dropout)]:
@@ -88,7 +90,7 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     iteration = root.count("iterationCount", 0, least=0)
     buffers = frozenset(each.name for each in parameters if each.stored.treatment == "statistic")
     return Checkpoint(
-        tensors=_read_tensors(archive, parameters),
+        tensors=tensors,
         buffers=buffers,
         frozen=frozenset(each.name for each in parameters if each.unit.status != "trained") - buffers,
         network=network,
@@ -110,16 +112,16 @@ def _configuration(archive: Archive) -> Conf:
     except UnicodeDecodeError:
         decoded = text.decode("latin-1")  # Java writes in the platform's charset. Only layer names can be affected.
     try:
-        raw = json.loads(decoded, parse_constant=str)
-    except (ValueError, RecursionError) as error:
+        raw = msgspec.json.decode(decoded)
+    except (msgspec.DecodeError, RecursionError) as error:
         raise UnreadableError(f"{place}: expected JSON, found something else ({error}). {CURE}") from error
     if not isinstance(raw, dict) or not {"confs", "vertices"} & set(raw):
         raise UnreadableError(f"{place}: expected a MultiLayerNetwork or a ComputationGraph, found other JSON. {CURE}")
     root = Conf(raw, place)
     if release := older_release(root, text):
         raise UnsupportedError(
-            f"{archive.path}: expected DL4J version {OLDEST_SUPPORTED} or later, found version {release}. Restoring and "
-            "saving it in a newer DL4J gives a zip that can be read, and that trains as the newer DL4J would."
+            f"{archive.path}: expected DL4J version {OLDEST_SUPPORTED} or later, found version {release}. "
+            "Restore and save it in a newer DL4J; it then trains as that release would."
         )
     return root
 
@@ -166,7 +168,9 @@ def _fitted(losses: list[Loss], network: Network, mini_batch: bool, root: Conf, 
         with refusals.at(repr(loss.output)):
             if len(shape) != 1 or shape[0] is None:
                 raise NotHandledError("a loss on an output that is not a vector of known width")
-            if loss.weights is not None and (len(loss.weights) != shape[0] or not all(map(math.isfinite, loss.weights))):
+            if loss.weights is not None and (
+                len(loss.weights) != shape[0] or not all(map(math.isfinite, loss.weights))
+            ):
                 raise root.invalid(f"expected {shape[0]} finite loss weights, found {list(loss.weights)}")
             fitted.append(loss if mini_batch else summed_over_batch(loss, shape[0]))
     return fitted

@@ -156,4 +156,6 @@ def _sizes_before(window: core.Window, after: list[int | None]) -> Shape:
 
 
 def _shifted(sizes: list[int | None], changes: Iterable[int]) -> Shape:
-    return tuple(size + change if size and size + change > 0 else None for size, change in zip(sizes, changes, strict=True))
+    return tuple(
+        size + change if size and size + change > 0 else None for size, change in zip(sizes, changes, strict=True)
+    )

@@ -38,7 +38,9 @@ def check_settings(unit: Unit) -> None:
 
 def lists_bias_last(unit: Unit) -> bool:
     """These layers store their bias first but tell the updater that it is last, so its ranges are shifted."""
-    shifted = unit.layer is not None and unit.layer.java_class.endswith(("SeparableConvolution2D", "DepthwiseConvolution2D"))
+    shifted = unit.layer is not None and unit.layer.java_class.endswith(
+        ("SeparableConvolution2D", "DepthwiseConvolution2D")
+    )
     return shifted and unit.stored[0].treatment == "bias"
 
 

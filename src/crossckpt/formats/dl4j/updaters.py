@@ -89,7 +89,9 @@ def clipping_of(layer: Conf, parameters: tuple[str, ...]) -> list[Clip]:
         raise NotHandledError(f"{mode} with the threshold {limit}")
     if mode == "ClipElementWiseAbsoluteValue":
         return [ClipValue(parameters, -limit, limit)]
-    return [ClipNorm(parameters, limit)] if mode == "ClipL2PerLayer" else [ClipNorm((name,), limit) for name in parameters]
+    return (
+        [ClipNorm(parameters, limit)] if mode == "ClipL2PerLayer" else [ClipNorm((name,), limit) for name in parameters]
+    )
 
 
 def _fixed(owner: Conf, key: str) -> float:

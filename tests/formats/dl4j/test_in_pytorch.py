@@ -1,0 +1,50 @@
+"""DL4J zips, converted to m.pt and m.py, continue in plain PyTorch as they did in DL4J."""
+
+import numpy as np
+import pytest
+import torch
+
+import crossckpt
+from tests.formats.dl4j.cases import EXACT, Recorded, under
+from tests.support import import_file, relative_error
+
+# A stock PyTorch optimizer has one rule for all of its groups.
+MIXED_RULES = ["updater_bias", "updater_per_layer"]
+
+
+@pytest.mark.parametrize("case", [case for case in EXACT if case not in MIXED_RULES and "normalizer" not in case])
+def test_plain_pytorch_takes_dl4js_own_next_steps(case, tmp_path):
+    run = Recorded(case)
+    result = crossckpt.convert(run.zip, tmp_path / "m.pt")
+    assert "approximated" not in [finding.kind for finding in result.findings]
+    code, saved = import_file(tmp_path / "m.py"), torch.load(tmp_path / "m.pt", weights_only=True)
+    model = code.Model()
+    model.load_state_dict(saved["model"])
+    optimizer = code.make_optimizer(model)
+    optimizer.load_state_dict(saved["optimizer"])
+    assert type(optimizer).__module__.startswith("torch.optim")
+    dtype = next(model.parameters()).dtype
+
+    def batch(step):
+        rows = slice(step * run.batch_size, (step + 1) * run.batch_size)
+        arrays = {name: torch.tensor(array[rows], dtype=dtype) for name, array in run.data.items()}
+        if "x" in arrays:
+            return arrays["x"], arrays["y"]
+        return {name: arrays[name] for name in ("left", "right")}, {name: arrays[name] for name in ("value", "label")}
+
+    if not under(run.expected, "output"):
+        assert relative_error(model.eval()(batch(0)[0]).detach(), run.expected["output"]) < 1e-5
+    model.train()
+    losses = []
+    for step in range(len(run.expected["losses"])):
+        optimizer.zero_grad()
+        loss = code.loss(model, *batch(step))
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+
+    assert relative_error(losses, run.expected["losses"]) < 1e-4
+    for name, expected in run.tensors("final").items():
+        if name.endswith("running_log10_std"):
+            name, expected = name.replace("running_log10_std", "running_var"), 10 ** (2 * expected.astype(np.float64))
+        assert relative_error(model.state_dict()[name], expected) < 1e-4, name
