@@ -10,7 +10,7 @@ from crossckpt.core.shapes import Shape, position, require_size
 
 ActivationKind = Literal[
     "identity", "relu", "leaky_relu", "elu", "selu", "sigmoid", "tanh", "softplus", "softsign", "swish", "mish", "gelu",
-    "gelu_tanh", "gelu_sigmoid", "clip", "hard_sigmoid",
+    "gelu_tanh", "gelu_sigmoid", "clip", "hard_sigmoid", "scaled_swish", "mish_log2",
 ]  # fmt: skip
 
 
@@ -21,6 +21,7 @@ class Activation(BaseLayer, frozen=True):
     clip: x held within [alpha, beta].            hard_sigmoid: alpha * x + beta, held within [0, 1].
     gelu: the exact form, with erf.               gelu_tanh: PyTorch's approximate="tanh".
     gelu_sigmoid: x * sigmoid(1.702 * x).         swish: x * sigmoid(x).
+    scaled_swish: x * sigmoid(alpha * x).         mish_log2: x * tanh(log2(1 + exp(x))), which is DJL's Mish.
 
     unit_slope_at_kinks: exactly on a kink of leaky_relu, elu, clip or hard_sigmoid, the gradient is that of the linear
         part, as in DL4J. PyTorch takes the other side's. Zero biases on blank inputs land there.

@@ -67,6 +67,8 @@ _ACTIVATIONS: dict[ActivationKind, Callable[[GraphBuilder, str, Activation], str
     "softsign": lambda g, x, _: g.op("Div", x, g.op("Add", g.op("Abs", x), 1.0)),
     "swish": lambda g, x, _: g.op("Mul", x, g.op("Sigmoid", x)),
     "mish": lambda g, x, _: g.op("Mul", x, g.op("Tanh", softplus(g, x))),
+    "scaled_swish": lambda g, x, layer: g.op("Mul", x, g.op("Sigmoid", g.op("Mul", x, layer.alpha))),
+    "mish_log2": lambda g, x, _: g.op("Mul", x, g.op("Tanh", g.op("Mul", softplus(g, x), 1 / math.log(2)))),
     "gelu": lambda g, x, _: _half_gate(g, x, g.op("Erf", g.op("Mul", x, math.sqrt(0.5)))),
     "gelu_tanh": lambda g, x, _: _gelu_tanh(g, x),
     "gelu_sigmoid": lambda g, x, _: g.op("Mul", x, g.op("Sigmoid", g.op("Mul", x, 1.702))),
