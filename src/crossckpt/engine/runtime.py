@@ -48,6 +48,11 @@ def with_backward_pass(forward: ForwardGraph, parameters: Iterable[str]) -> tupl
     return model, {name: f"{value}_grad" for name, value in values.items()}
 
 
+def run_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
+    session = _onnxruntime().InferenceSession(model.SerializeToString(), _options(), ["CPUExecutionProvider"])
+    return list(session.run(None, dict(inputs)))
+
+
 class BoundSession:
     """A graph whose inputs and outputs are fixed arrays, so that a run copies nothing."""
 
