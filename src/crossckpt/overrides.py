@@ -53,8 +53,9 @@ def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
     findings = []
     if before and before.losses != losses:
         findings.append(Finding("approximated", "loss", f"--loss {name} replaces the source's own loss"))
+    takes_logits = checkpoint.origin.format in ("pytorch", "djl")
     for loss in losses:
-        if loss.output_is == "probabilities" and checkpoint.origin.format == "pytorch" and loss.kind == "cross_entropy":
+        if loss.output_is == "probabilities" and takes_logits and loss.kind == "cross_entropy":
             detail = "the network ends in a softmax, so the loss takes the log of it and applies no second softmax"
             findings.append(Finding("assumed", loss.output, f"{detail}; --loss nll takes the output as it is"))
     return _changed(checkpoint, findings, objective=Objective(losses, before.penalties if before else ()))
