@@ -77,7 +77,8 @@ class Job:
     """One model and what to do with it. Each method appends an action and returns the job.
 
     `network` is `mlp:2,10,1`, a name from `Networks.java`, or the `Path` of a Java source file whose class has
-    `static Block build()`. The loss defaults to `l2Loss` and the optimizer to DJL's default Adam.
+    `static Block build()`. The loss defaults to `l2Loss` and the optimizer to DJL's default Adam; with `own_config`,
+    both come from that class's `static TrainingConfig config()`.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Job:
         optimizer: Json | None = None,
         batch_size: int = 1,
         seed: int = 0,
+        own_config: bool = False,
     ) -> None:
         self._actions: list[Json] = []
         self.spec: Json = {
@@ -96,6 +98,7 @@ class Job:
             "optimizer": optimizer or described("Adam"),
             "batch_size": batch_size,
             "seed": seed,
+            "own_config": own_config,
             "actions": self._actions,
         }
 

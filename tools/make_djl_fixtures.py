@@ -99,6 +99,7 @@ CASES: dict[str, Case] = {
     "loss_sigmoid_bce": Case(optimizer=momentum(), loss=described("SigmoidBinaryCrossEntropyLoss"), labels="bits"),
     "linear": Case("linear"),
     "residual": Case("residual"),
+    "resnet": Case("resnet"),
     "concat": Case("concat"),
     "avg_pool": Case("avg_pool", (1, 7, 6)),
     "max_pool": Case("max_pool", (1, 8, 6)),

@@ -11,6 +11,7 @@ from crossckpt._version import __version__
 from crossckpt.cli import render
 from crossckpt.cli.convert import convert
 from crossckpt.cli.demo import demo
+from crossckpt.cli.djl_helper import djl_helper
 from crossckpt.cli.inspect import inspect
 from crossckpt.cli.resume_train import resume_train
 from crossckpt.core.errors import CrossckptError, MachineError, UsageError
@@ -19,7 +20,10 @@ _INTERRUPTED = 130
 _INTERNAL_ERROR = 70
 
 
-@click.group(commands=[convert, inspect, resume_train, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[convert, inspect, resume_train, demo, djl_helper],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, message="crossckpt %(version)s")
 def commands() -> None:
     """Move a training run between frameworks, with its optimizer state, and resume it.

@@ -9,6 +9,7 @@ import click
 from crossckpt.cli import options, render
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.shapes import show
+from crossckpt.formats.djl.records import BARE, dialect_of
 from crossckpt.loading import SourceOptions, load_with_format
 
 
@@ -47,6 +48,23 @@ def _summary(checkpoint: Checkpoint, source_format: str) -> dict[str, Any]:
             for node in (network.nodes if network else ())
         ],
         "findings": [dataclasses.asdict(finding) for finding in checkpoint.findings],
+        "arch_advice": None if network else checkpoint.origin.arch_advice or None,
+        **_djl_summary(checkpoint),
+    }
+
+
+def _djl_summary(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the bytes of a DJL file reveal, network or no network."""
+    dialect = dialect_of(checkpoint)
+    if dialect is None:
+        return {}
+    return {
+        "name": dialect.header.name if dialect.header else None,
+        "properties": dict(dialect.header.properties if dialect.header else ()),
+        "blocks": [
+            {"kind": block.kind, "input_shapes": block.input_shapes, "tensors": names}
+            for block, names in dialect.named_blocks()
+        ],
     }
 
 
@@ -67,6 +85,10 @@ def _optimizer_summary(checkpoint: Checkpoint) -> dict[str, Any] | None:
 def _print(summary: dict[str, Any], checkpoint: Checkpoint) -> None:
     origin = "" if summary["origin"] == summary["format"] else f" (from {summary['origin']})"
     facts = {"format": summary["format"] + origin, "parameters": f"{summary['parameters']:,}"}
+    if summary.get("name"):
+        facts["name"] = summary["name"]
+    if summary.get("properties"):
+        facts["properties"] = "; ".join(f"{key}={value}" for key, value in summary["properties"].items())
     for ends in ("inputs", "outputs"):
         facts[ends] = ", ".join(f"{each['name']} {show(each['shape'])}" for each in summary[ends]) or "unknown"
     losses = checkpoint.objective.losses if checkpoint.objective else ()
@@ -83,6 +105,8 @@ def _print(summary: dict[str, Any], checkpoint: Checkpoint) -> None:
             (each["name"], each["type"], show(each["shape"]), ", ".join(each["inputs"])) for each in summary["layers"]
         ]
         render.table(["layer", "type", "output", "reads"], rows)
+    elif "blocks" in summary:
+        _print_blocks(summary["blocks"])
 
     def role(name: str) -> str:
         return "buffer" if name in checkpoint.buffers else "frozen" if name in checkpoint.frozen else "trainable"
@@ -90,3 +114,16 @@ def _print(summary: dict[str, Any], checkpoint: Checkpoint) -> None:
     render.say()
     tensors = [(each["name"], show(each["shape"]), each["dtype"], role(each["name"])) for each in summary["tensors"]]
     render.table(["tensor", "shape", "dtype", "role"], tensors)
+    if summary["arch_advice"]:
+        render.say(f"\nThe source has no network. {summary['arch_advice'].rstrip()}")
+
+
+def _print_blocks(blocks: list[dict[str, Any]]) -> None:
+    render.say()
+    rows = [
+        (number, each["kind"], " + ".join(map(show, each["input_shapes"])), ", ".join(each["tensors"]))
+        for number, each in enumerate(blocks)
+    ]
+    render.table(["block", "kind", "input, with batch", "tensors"], rows)
+    if any(each["kind"] == BARE for each in blocks):
+        render.say(f"A {BARE} is an activation, a pool, a flatten, a dropout or a container: the file does not say.")

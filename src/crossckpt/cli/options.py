@@ -24,9 +24,14 @@ def _shape(context: click.Context, parameter: click.Parameter, text: str | None)
 
 _SOURCE_OPTIONS = [
     click.option("--from", "source_format", metavar="FORMAT", help="The source's format. Default: by its content."),
-    click.option("--arch", metavar="ARCH", help="The network, for a source that has none: file.py:callable."),
+    click.option(
+        "--arch",
+        metavar="ARCH",
+        help="The network, for a source that has none: mlp:2,10,1, a .yaml, an nntrainer .ini, a text file with "
+        "DJL's printed block, file.py:callable, or another checkpoint.",
+    ),
     click.option("--input-shape", metavar="1,28,28", callback=_shape, help="The shape of one input row."),
-    click.option("--loss", metavar="NAME", help="mse, mae, cross-entropy, binary-cross-entropy, ..."),
+    click.option("--loss", metavar="NAME", help="mse, mae, cross-entropy, binary-cross-entropy, l2 (DJL), ..."),
     click.option("--optimizer", metavar="NAME", help="sgd, momentum, nesterov, adam or adamw."),
     click.option("--lr", type=float, help="A fixed learning rate."),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too."),

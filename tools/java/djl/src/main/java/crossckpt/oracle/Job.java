@@ -6,6 +6,7 @@ import ai.djl.ndarray.NDArray;
 import ai.djl.ndarray.NDList;
 import ai.djl.ndarray.NDManager;
 import ai.djl.ndarray.types.Shape;
+import ai.djl.nn.Block;
 import ai.djl.nn.Parameter;
 import ai.djl.training.DefaultTrainingConfig;
 import ai.djl.training.GradientCollector;
@@ -58,7 +59,7 @@ final class Job {
         try {
             model.setBlock(
                     spec.has("source")
-                            ? SourceNetwork.build(Paths.get(spec.get("source").getAsString()))
+                            ? (Block) SourceNetwork.call(path(spec, "source"), "build")
                             : Networks.build(spec.get("network").getAsString()));
             for (JsonElement action : spec.getAsJsonArray("actions")) {
                 attempt(action.getAsJsonObject());
@@ -214,6 +215,13 @@ final class Job {
     }
 
     private TrainingConfig config() {
+        if (spec.get("own_config").getAsBoolean()) {
+            try {
+                return (TrainingConfig) SourceNetwork.call(path(spec, "source"), "config");
+            } catch (IOException | ReflectiveOperationException e) {
+                throw new IllegalStateException(e);
+            }
+        }
         return new DefaultTrainingConfig(Training.loss(spec.getAsJsonObject("loss")))
                 .optOptimizer(Training.optimizer(spec.getAsJsonObject("optimizer")));
     }

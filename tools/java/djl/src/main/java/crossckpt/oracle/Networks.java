@@ -52,6 +52,10 @@ final class Networks {
                 return globalPool();
             case "residual":
                 return residual();
+            case "resnet":
+                return resnet();
+            case "own_function":
+                return headed(linear(7), LambdaBlock.singleton(x -> x.square().add(1).log()));
             case "concat":
                 return concat();
             case "activations":
@@ -162,6 +166,15 @@ final class Networks {
                 lists -> new NDList(lists.get(0).head().add(lists.get(1).head())),
                 Arrays.asList(branch, Blocks.identityBlock()));
         return headed(linear(7), sum, Activation.reluBlock());
+    }
+
+    /** As in DJL's model zoo, the ReLU is inside the merge and leaves no record. */
+    private static Block resnet() {
+        Block branch = new SequentialBlock().addAll(linear(6), Activation.tanhBlock(), linear(7));
+        Block unit = new ParallelBlock(
+                lists -> new NDList(Activation.relu(lists.get(0).head().add(lists.get(1).head()))),
+                Arrays.asList(branch, new SequentialBlock().add(Blocks.identityBlock())));
+        return headed(new SequentialBlock().addAll(linear(7), Activation.tanhBlock()), unit);
     }
 
     private static Block concat() {

@@ -17,22 +17,24 @@ import java.util.regex.Pattern;
 
 import javax.tools.ToolProvider;
 
-/** Compiles a Java source file, and calls {@code static Block build()} of the class that it is named after. */
+/** Compiles a Java source file, and calls static methods of the class that it is named after. */
 final class SourceNetwork {
 
     private static final Pattern PACKAGE = Pattern.compile("^package\\s+([\\w.]+)\\s*;", Pattern.MULTILINE);
-    private static final Map<Path, Method> COMPILED = new HashMap<>();
+    private static final Map<Path, Class<?>> COMPILED = new HashMap<>();
 
     private SourceNetwork() {}
 
-    static Block build(Path source) throws IOException, ReflectiveOperationException {
+    static Object call(Path source, String name) throws IOException, ReflectiveOperationException {
         if (!COMPILED.containsKey(source)) {
             COMPILED.put(source, compile(source));
         }
-        return (Block) COMPILED.get(source).invoke(null);
+        Method method = COMPILED.get(source).getDeclaredMethod(name);
+        method.setAccessible(true);
+        return method.invoke(null);
     }
 
-    private static Method compile(Path source) throws IOException, ReflectiveOperationException {
+    private static Class<?> compile(Path source) throws IOException, ReflectiveOperationException {
         // The launcher points the temporary folder at one that it deletes.
         Path classes = Files.createTempDirectory("classes");
         ByteArrayOutputStream log = new ByteArrayOutputStream();
@@ -45,8 +47,6 @@ final class SourceNetwork {
                 + source.getFileName().toString().replaceFirst("\\.java$", "");
         // Left open: the block loads its lambdas' classes later.
         ClassLoader loader = new URLClassLoader(new URL[] {classes.toUri().toURL()}, Block.class.getClassLoader());
-        Method build = loader.loadClass(name).getDeclaredMethod("build");
-        build.setAccessible(true);
-        return build;
+        return loader.loadClass(name);
     }
 }

@@ -1,0 +1,75 @@
+"""The words for layers. A layer's settings are the fields of its record in the core."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import get_args
+
+from crossckpt.core import layers
+from crossckpt.core.layers import Layer
+
+WINDOW_KEYS = ("kernel", "stride", "dilation", "padding")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """fixed: the fields that the word itself sets. main: the one that `word: value` sets."""
+
+    record: type[Layer]
+    main: str | None = None
+    fixed: Mapping[str, object] = field(default_factory=dict)
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    required: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+
+    @property
+    def keys(self) -> list[str]:
+        names = [name for name in self.record.__struct_fields__ if name not in (*self.fixed, *self.unused)]
+        return [key for name in names for key in (WINDOW_KEYS if name == "window" else (name,))]
+
+
+def _activation(kind: str) -> Kind:
+    settings = {"leaky_relu": 1, "elu": 1, "scaled_swish": 1, "clip": 2, "hard_sigmoid": 2}.get(kind, 0)
+    defaults = {"alpha": 1.0} if kind == "elu" else {}
+    required = tuple(name for name in ("alpha", "beta")[:settings] if name not in defaults)
+    main = "alpha" if settings == 1 else None
+    return Kind(layers.Activation, main, {"kind": kind}, defaults, required, ("alpha", "beta")[settings:])
+
+
+KINDS: dict[str, Kind] = {
+    "dense": Kind(layers.Dense, "out_features"),
+    "conv": Kind(layers.Conv, "out_channels"),
+    "embedding": Kind(layers.Embedding),
+    "batch_norm": Kind(layers.BatchNorm, "channels"),
+    "layer_norm": Kind(layers.LayerNorm, "shape"),
+    **{cell: Kind(layers.Recurrent, "hidden_size", {"cell": cell}) for cell in ("lstm", "gru", "rnn")},
+    "max_pool": Kind(layers.Pool, "kernel", {"kind": "max"}),
+    # Padding counts in an average unless told otherwise, as in both PyTorch and DJL.
+    "avg_pool": Kind(layers.Pool, "kernel", {"kind": "average"}, {"count_padding": True}),
+    "global_max_pool": Kind(layers.GlobalPool, None, {"kind": "max"}),
+    "global_avg_pool": Kind(layers.GlobalPool, None, {"kind": "average"}),
+    "global_sum_pool": Kind(layers.GlobalPool, None, {"kind": "sum"}),
+    "zero_pad": Kind(layers.ZeroPad, "padding"),
+    **{kind: _activation(kind) for kind in get_args(layers.ActivationKind)},
+    "prelu": Kind(layers.PRelu, "slopes"),
+    "softmax": Kind(layers.Softmax, "axis", {"log": False}),
+    "log_softmax": Kind(layers.Softmax, "axis", {"log": True}),
+    "dropout": Kind(layers.Dropout, "rate"),
+    "stop_gradient": Kind(layers.StopGradient),
+    "flatten": Kind(layers.Flatten),
+    "reshape": Kind(layers.Reshape, "shape"),
+    "permute": Kind(layers.Permute, "axes"),
+    "select": Kind(layers.Select),
+    "concat": Kind(layers.Concat, "from"),
+    **{
+        kind: Kind(layers.Elementwise, "from", {"kind": kind})
+        for kind in ("add", "subtract", "multiply", "average", "max")
+    },
+}
+
+
+def word_for(layer: Layer) -> str:
+    return next(
+        word
+        for word, kind in KINDS.items()
+        if isinstance(layer, kind.record) and all(getattr(layer, name) == value for name, value in kind.fixed.items())
+    )

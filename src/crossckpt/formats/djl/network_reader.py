@@ -1,0 +1,134 @@
+"""The sidecar's block tree to a Network."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec.structs import replace
+
+from crossckpt.core import layers
+from crossckpt.core.findings import Finding, dropout_finding
+from crossckpt.core.layers import Layer
+from crossckpt.core.names import UniqueNames
+from crossckpt.core.network import Input, Network, Node, Output
+from crossckpt.core.shapes import Shape, known, show
+from crossckpt.formats.djl.functions import identify
+from crossckpt.formats.djl.naming import role_of
+from crossckpt.formats.djl.sidecar import Block, Sidecar, Unrunnable
+
+INPUT, OUTPUT = "input", "output"
+_CELLS: dict[str | None, Literal["lstm", "gru", "rnn"]] = {"LSTM": "lstm", "GRU": "gru", "RNN": "rnn"}
+
+
+def read_network(sidecar: Sidecar, root: Block, names: Mapping[str, str]) -> tuple[Network, list[Finding]]:
+    """`names` gives the checkpoint's name for each of DJL's. Raises Unrunnable, naming the block."""
+    shapes = root.input_shapes or []
+    if len(shapes) != 1 or min(shapes[0][1:], default=0) < 1:
+        raise Unrunnable(f"the root block takes inputs of {shapes}, and not one batch of rows")
+    walk = _Walk(sidecar, names, tuple(shapes[0][1:]))
+    last = walk.visit(root, f"00{root.kind}", "", INPUT)
+    if not walk.nodes:
+        raise Unrunnable("it has no layers")
+    indexed = any(isinstance(node.layer, layers.Embedding) for node in walk.nodes)
+    start = Input(INPUT, _with_free_time_axis(walk.shapes[INPUT], walk.nodes), "int64" if indexed else "float32")
+    dropouts = [node.name for node in walk.nodes if isinstance(node.layer, layers.Dropout) and node.layer.rate]
+    findings = walk.findings + ([dropout_finding(dropouts)] if dropouts else [])
+    return Network((start,), tuple(walk.nodes), (Output(OUTPUT, last),)), findings
+
+
+def _with_free_time_axis(shape: Shape, nodes: list[Node]) -> Shape:
+    """DJL records the length of one batch, and runs a recurrent network on any."""
+    free = (layers.Recurrent, layers.Embedding, layers.Dense, layers.Activation, layers.Dropout, layers.Select)
+    starts_in_time = isinstance(nodes[0].layer, layers.Recurrent | layers.Embedding)
+    return (None, *shape[1:]) if starts_in_time and all(isinstance(node.layer, free) for node in nodes) else shape
+
+
+class _Walk:
+    def __init__(self, sidecar: Sidecar, names: Mapping[str, str], input_shape: Shape) -> None:
+        self._sidecar, self._names, self._unique = sidecar, names, UniqueNames([INPUT, OUTPUT])
+        self._on_mxnet = sidecar.contents.engine == "MXNet"
+        self.shapes = {INPUT: input_shape}
+        self.nodes: list[Node] = []
+        self.findings: list[Finding] = []
+
+    def visit(self, block: Block, name: str, prefix: str, source: str) -> str:
+        """Adds the block's layers, reading from `source`, and returns the last one's name."""
+        recorded = [tuple(shape[1:]) for shape in block.input_shapes or []]
+        if recorded and recorded != [self.shapes[source]]:
+            raise Unrunnable(f"block {name} takes {block.input_shapes}, not rows of {show(self.shapes[source])}")
+        if block.own_forward or (block.settings or {}).get("returnIntermediate"):
+            raise Unrunnable(f"block {name} ({block.java_class}) has a forward pass of its own")
+        children = [(child, f"{prefix}{child.key}") for child in block.children or []]
+        if block.kind == "SequentialBlock":
+            for child, key in children:
+                source = self.visit(child, key, f"{key}_", source)
+            return source
+        branches = [
+            self.visit(child, key, f"{key}_", source) for child, key in children if block.kind == "ParallelBlock"
+        ]
+        inputs = tuple(branches or [source])
+        try:
+            tensors = {role_of(each.removeprefix(prefix)): self._names[each] for each in block.parameters or []}
+            for layer in self._layers(block, name, known(self.shapes[inputs[0]]) or (), set(tensors)):
+                node = Node(self._unique.claim(name), layer, inputs, tensors)
+                self.shapes[node.name] = layer.output_shape(tuple(self.shapes[each] for each in inputs))
+                self.nodes.append(node)
+                inputs = (node.name,)
+        except (Unrunnable, ValueError, KeyError) as error:
+            raise Unrunnable(f"block {name}: {error}") from None
+        return inputs[0]
+
+    def _layers(self, block: Block, name: str, shape: tuple[int, ...], roles: set[str]) -> tuple[Layer, ...]:
+        if block.kind not in ("LambdaBlock", "ParallelBlock"):
+            return (self._layer(block, name, shape, roles),)
+        found = identify(block.function, self._sidecar, shape)
+        is_djl_own = block.function and (block.function.java_class or "").startswith("ai.djl.")
+        if found == (layers.Activation("identity"),) and not is_djl_own:
+            detail = "its function returned its input, and is taken to pass the gradient too; --arch can say otherwise"
+            self.findings.append(Finding("assumed", name, detail))
+        return found
+
+    def _layer(self, block: Block, name: str, shape: tuple[int, ...], roles: set[str]) -> Layer:
+        def size(key: str) -> int:
+            if (value := block.setting(key, int)) < 1:
+                raise Unrunnable(f"its {key} is {value}")
+            return value
+
+        if block.kind == "Linear":
+            return layers.Dense(shape[-1], size("units"), "bias" in roles)
+        if block.kind in ("Conv1d", "Conv2d", "Conv3d"):
+            kernel, stride, dilation, padding = (
+                block.setting(key, tuple[int, ...]) for key in ("kernelShape", "stride", "dilation", "padding")
+            )
+            if min(kernel + stride + dilation, default=0) < 1 or min(padding, default=0) < 0:
+                raise Unrunnable("its window is not valid")
+            window = layers.Window(kernel, stride, dilation, tuple((pad, pad) for pad in padding))
+            return layers.Conv(shape[0], size("filters"), window, size("groups"), "bias" in roles)
+        if block.kind == "BatchNorm":
+            momentum = round(1 - block.setting("momentum", float), 12)
+            norm = layers.BatchNorm(size("inChannels"), block.setting("epsilon", float), momentum, size("axis"))
+            return replace(norm, unbiased=not self._on_mxnet)
+        if block.kind == "LayerNorm":
+            return layers.LayerNorm(block.setting("normalizedShape", tuple[int, ...]), block.setting("epsilon", float))
+        if block.kind == "Dropout":
+            return layers.Dropout(block.setting("rate", float))
+        if block.kind == "Embedding":
+            return layers.Embedding(size("numEmbeddings"), size("embeddingSize"))
+        if block.kind == "IdEmbedding":
+            return layers.Embedding(size("dictionarySize"), size("embeddingSize"))
+        if block.kind == "Prelu":
+            return layers.PRelu()
+        if block.kind in _CELLS:
+            plain = layers.Recurrent(_CELLS[block.kind], shape[-1], size("stateSize"), size("numLayers"))
+            return self._recurrent(block, name, plain)
+        raise Unrunnable(f"crossckpt has no layer for {block.java_class}")
+
+    def _recurrent(self, block: Block, name: str, layer: layers.Recurrent) -> Layer:
+        both_ways, biased = block.setting("bidirectional", bool), block.setting("hasBiases", bool)
+        if not block.setting("batchFirst", bool) or block.setting("returnState", bool):
+            raise Unrunnable("it takes time as its first axis, or also returns its state")
+        if both_ways and biased and not self._on_mxnet:
+            raise Unrunnable("DJL's PyTorch engine mixes up the tensors of a bidirectional layer that has biases")
+        if block.setting("dropRate", float) and layer.depth > 1:
+            self.findings.append(Finding("dropped", name, "training here has no dropout between its stacked layers"))
+        is_relu = layer.cell == "rnn" and block.setting("activation", str) == "RELU"
+        return replace(layer, bidirectional=both_ways, biases=2 * biased, activation="relu" if is_relu else "tanh")

@@ -1,0 +1,70 @@
+"""Runs a network on recorded inputs, to tell whether it is the one that DJL ran."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from crossckpt.core.checkpoint import Checkpoint, Origin
+from crossckpt.core.errors import MismatchError
+from crossckpt.core.findings import Finding
+from crossckpt.core.layers import Embedding
+from crossckpt.core.network import Network
+from crossckpt.core.tensor import Array, Tensor
+from crossckpt.formats.djl.sidecar import Sidecar
+
+# The helper's own limits. The wider one allows for a GPU that multiplies in reduced precision.
+NOTICE_ABOVE = 1e-4
+REFUSE_ABOVE = 1e-2
+_ROWS = 2
+
+
+def outputs_of(network: Network, tensors: Mapping[str, Tensor], inputs: Sequence[Array]) -> list[Array]:
+    from crossckpt.engine.runtime import run_once  # These import onnx.
+    from crossckpt.graph.inference import inference_model
+
+    specs = network.tensor_specs()
+    checkpoint = Checkpoint(tensors={name: tensors[name] for name in specs}, origin=Origin("djl"))
+    model = inference_model(
+        checkpoint, network, lambda name, target: setattr(target, "raw_data", tensors[name].numpy().tobytes())
+    )
+    return run_once(model, {each.name: x.astype(each.dtype) for each, x in zip(network.inputs, inputs, strict=True)})
+
+
+def probe_findings(sidecar: Sidecar, network: Network, tensors: Mapping[str, Tensor]) -> list[Finding]:
+    """Raises MismatchError if the network does not give the recorded outputs."""
+    probe = sidecar.contents.probe
+    if probe is None or len(probe.inputs) != len(network.inputs) or not fits_in_one_graph(tensors):
+        return []
+    inputs = [sidecar.tensor(name).numpy() for name in probe.inputs]
+    try:
+        network.shapes({each.name: x.shape[1:] for each, x in zip(network.inputs, inputs, strict=True)})
+    except MismatchError:
+        return [Finding("assumed", "network", "it has another input shape than the sidecar's probe, so is not checked")]
+    found, expected = outputs_of(network, tensors, inputs), [sidecar.tensor(name).numpy() for name in probe.outputs]
+    error = max(map(_relative_error, found, expected)) if len(found) == len(expected) else math.inf
+    difference = f"outputs differ from those that DJL recorded in the sidecar by {error:.2g} of their size"
+    if error > REFUSE_ABOVE:
+        raise MismatchError(f"the network's {difference}. Compare its activations, strides, padding and pooling")
+    return [Finding("approximated", "network", f"its {difference}")] if error > NOTICE_ABOVE else []
+
+
+def made_up_input(network: Network, row_shape: tuple[int, ...]) -> Array:
+    random, shape = np.random.RandomState(0), (_ROWS, *row_shape)
+    if network.inputs[0].dtype == "float32":
+        return np.asarray(random.standard_normal(shape), np.float32)
+    rows = min((node.layer.rows for node in network.nodes if isinstance(node.layer, Embedding)), default=1)
+    return random.randint(rows, size=shape, dtype=np.int64)
+
+
+def fits_in_one_graph(tensors: Mapping[str, Tensor]) -> bool:
+    """An ONNX model with its weights inside has to stay under 2 GB."""
+    return sum(tensor.nbytes for tensor in tensors.values()) < 2**30
+
+
+def _relative_error(found: Array, expected: Array) -> float:
+    finite = np.isfinite(expected)
+    if found.shape != expected.shape or not np.isfinite(found[finite]).all():
+        return math.inf
+    wanted = expected[finite].astype(np.float64)
+    return float(np.abs(found[finite] - wanted).max(initial=0) / np.abs(wanted).max(initial=1e-6))

@@ -1,0 +1,140 @@
+"""Builds the sidecar for a file that crossckpt writes."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from crossckpt.core.checkpoint import Checkpoint, Origin
+from crossckpt.core.description import describe
+from crossckpt.core.findings import Finding
+from crossckpt.core.names import UniqueNames
+from crossckpt.core.tensor import Tensor
+from crossckpt.formats.djl.java_blocks import Inexpressible
+from crossckpt.formats.djl.losses import WrittenLoss, write_loss
+from crossckpt.formats.djl.native import Native
+from crossckpt.formats.djl.optimizer_writer import WrittenOptimizer, write_optimizer
+from crossckpt.formats.djl.probe import fits_in_one_graph, made_up_input, outputs_of
+from crossckpt.formats.djl.records import Dialect
+from crossckpt.formats.djl.sidecar import (
+    Contents,
+    Described,
+    Original,
+    Parameter,
+    Probe,
+    SavedOptimizer,
+    encode_sidecar,
+)
+from crossckpt.formats.djl.stored import as_stored
+from crossckpt.formats.djl.tree import definite_shapes
+
+
+@dataclass(frozen=True)
+class WrittenSidecar:
+    content: bytes
+    loss: Described | None
+    optimizer: Described | None
+    findings: list[Finding]
+
+
+class _Store:
+    """The sidecar's tensors. One that is added twice is stored once."""
+
+    def __init__(self) -> None:
+        self.names: dict[Tensor, str] = {}
+        self._unique = UniqueNames()
+
+    def add(self, name: str, tensor: Tensor) -> str:
+        if tensor not in self.names:
+            self.names[tensor] = self._unique.claim(name)
+        return self.names[tensor]
+
+
+def write_sidecar(
+    checkpoint: Checkpoint, native: Native, dialect: Dialect, stored: Mapping[str, Tensor], checksum: str
+) -> WrittenSidecar:
+    """`stored` has the tensors as the .params holds them."""
+    store, network, names = _Store(), native.network, dialect.tensor_names
+    trainable = set(checkpoint.trainable)
+    loss = WrittenLoss(None, [])
+    if checkpoint.objective:
+        shape = network.shapes()[network.outputs[0].node] if network else None
+        loss = write_loss(checkpoint.objective, shape, checkpoint.run.batch_size, holds_head=dialect.loss_holds_head)
+    optimizer = WrittenOptimizer(None, [], 0, {})
+    if checkpoint.optimizer:
+        trained = [name for name in stored if name in trainable]
+        optimizer = write_optimizer(checkpoint, checkpoint.optimizer, trained, loss.gradient_scale)
+    contents = Contents(
+        params_sha256=checksum,
+        engine="PyTorch",
+        parameters=_parameters(names, trainable),
+        loss=loss.described,
+        optimizer=_saved_optimizer(optimizer, stored, store),
+        probe=_probe(native, dialect, store),
+        crossckpt=_original(checkpoint, stored, dialect, store),
+    )
+    content = encode_sidecar(contents, {name: tensor for tensor, name in store.names.items()})
+    return WrittenSidecar(content, loss.described, optimizer.described, [*loss.findings, *optimizer.findings])
+
+
+def _parameters(names: Sequence[str], trainable: set[str]) -> list[Parameter]:
+    unique, seen, parameters = UniqueNames(names), set(), []
+    for name in names:
+        frozen = name not in trainable
+        parameters.append(Parameter(unique.claim(name), frozen, name) if name in seen else Parameter(name, frozen))
+        seen.add(name)
+    return parameters
+
+
+def _saved_optimizer(written: WrittenOptimizer, stored: Mapping[str, Tensor], store: _Store) -> SavedOptimizer | None:
+    if written.described is None:
+        return None
+    state = {
+        name: {
+            slot: store.add(f"optimizer/{name}/{slot}", as_stored(tensor, stored[name].shape, stored[name].dtype))
+            for slot, tensor in slots.items()
+        }
+        for name, slots in written.state.items()
+        if name in stored and slots
+    }
+    return SavedOptimizer(
+        written.described.java_class, written.described.settings, num_update=written.steps, state=state
+    )
+
+
+def _probe(native: Native, dialect: Dialect, store: _Store) -> Probe | None:
+    """With it, the helper notices a Java block that is not the network that was trained here."""
+    network = native.network
+    if (
+        network is None
+        or len(network.inputs) != 1
+        or len(network.outputs) != 1
+        or not fits_in_one_graph(native.tensors)
+    ):
+        return None
+    if any(each.dtype != "float32" for block in dialect.blocks for each in block.stored):
+        return None
+    try:
+        x = made_up_input(network, definite_shapes(network, dialect.row_shape)[network.inputs[0].name])
+    except Inexpressible:
+        return None
+    [y] = outputs_of(network, native.tensors, [x])
+    return Probe([store.add("probe/input/0", Tensor.of(x))], [store.add("probe/output/0", Tensor.of(y))])
+
+
+def _original(checkpoint: Checkpoint, stored: Mapping[str, Tensor], dialect: Dialect, store: _Store) -> Original:
+    return Original(
+        describe(dataclasses.replace(checkpoint, origin=Origin("djl"))),
+        tuple(
+            (name, None if stored.get(name) is tensor else store.add(f"original/{name}", tensor))
+            for name, tensor in checkpoint.tensors.items()
+        ),
+        {
+            name: {
+                slot: store.add(f"original/{name}/{slot}", tensor)
+                for slot, tensor in sorted(checkpoint.slots[name].items())
+            }
+            for name in checkpoint.tensors
+            if name in checkpoint.slots
+        },
+        dialect.loss_holds_head,
+    )
