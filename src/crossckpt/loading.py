@@ -56,6 +56,8 @@ def _read(path: Path, source_format: formats.Format, release: str | None, option
     if shape and min(shape) < 1:
         raise UsageError(f"--input-shape: expected positive sizes, without the batch axis, found {list(shape)}.")
     checkpoint = _with_network(path, source_format, Hints(spec, None, shape, optimizer, release))
+    if shape:
+        checkpoint = overrides.with_example_shape(checkpoint, shape)
     if loss := options.get("loss"):
         checkpoint = overrides.with_loss(checkpoint, loss)
     if optimizer:

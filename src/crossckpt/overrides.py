@@ -46,6 +46,15 @@ def with_input_shape(checkpoint: Checkpoint, shape: tuple[int, ...]) -> Checkpoi
     return _changed(checkpoint, findings, network=network)
 
 
+def with_example_shape(checkpoint: Checkpoint, shape: tuple[int, ...]) -> Checkpoint:
+    """Remembers --input-shape where --arch has left an axis free, such as a sequence's length."""
+    network = checkpoint.network
+    if network is None or None not in (first := network.inputs[0]).shape or len(first.shape) != len(shape):
+        return checkpoint
+    inputs = (replace(first, example=shape), *network.inputs[1:])
+    return _changed(checkpoint, [], network=replace(network, inputs=inputs))
+
+
 def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
     template = _look_up("--loss", name, conventions_of(checkpoint.origin.format).losses)
     network, before = checkpoint.require_network("--loss"), checkpoint.objective

@@ -12,9 +12,12 @@ from crossckpt.core.shapes import Shape, ShapeError, agree
 
 
 class Input(Record, frozen=True):
+    """`example` is the row that --input-shape gave where `shape` stays free, for a target that must fix every size."""
+
     name: str
     shape: tuple[Size | None, ...]
     dtype: Literal["float32", "int64"] = "float32"
+    example: tuple[Size, ...] | None = None
 
 
 class Output(Record, frozen=True):
