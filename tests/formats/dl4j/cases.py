@@ -21,7 +21,6 @@ REFUSED = {
     "gradient_renormalize_param": "RenormalizeL2PerParamType",
     "lstm": "LSTM",
     "nhwc": "NHWC",
-    "schedule_formulas": "InverseSchedule",
     "schedule_momentum": "momentum",
 }
 # Case -> a word of the `approximated` finding. DL4J's own steps differ from what its configuration says.

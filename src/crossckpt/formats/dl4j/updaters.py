@@ -117,4 +117,11 @@ def _schedule(conf: Conf) -> schedules.Schedule:
     if kind == "StepSchedule" and min(conf.number("decayRate"), conf.number("step")) > 0:
         factor, every = conf.number("decayRate"), conf.number("step")
         return schedules.Exponential(conf.number("initialValue"), factor, every, staircase=True, unit=unit)
+    if kind == "InverseSchedule" and conf.number("gamma") >= 0:
+        return schedules.Inverse(conf.number("initialValue"), conf.number("gamma"), conf.number("power"), unit=unit)
+    if kind == "SigmoidSchedule":
+        return schedules.Sigmoid(conf.number("initialValue"), conf.number("gamma"), conf.number("stepSize"), unit=unit)
+    if kind == "PolySchedule":
+        length = conf.count("maxIter")
+        return schedules.PowerThenZero(conf.number("initialValue"), length, conf.number("power"), unit=unit)
     raise NotHandledError(f"the schedule {kind}")
