@@ -56,6 +56,15 @@ def gelu_sigmoid(x):
     return x * torch.sigmoid(1.702 * x)
 
 
+def scaled_swish(x, steepness):
+    return x * torch.sigmoid(steepness * x)
+
+
+def mish_log2(x):
+    """DJL's Mish, which takes the logarithm to base 2."""
+    return x * torch.tanh(F.softplus(x) / 0.6931471805599453)
+
+
 def hard_sigmoid(x, slope, offset):
     return F.hardtanh(slope * x + offset, 0.0, 1.0)
 

@@ -137,7 +137,9 @@ def _activation(layer: layers.Activation, site: Site) -> str:
         if layer.unit_slope_at_kinks or kind == "hard_sigmoid":
             return call(site.helper("closed_" * layer.unit_slope_at_kinks + kind), x, *map(literal, settings))
         return call("F.hardtanh" if kind == "clip" else f"F.{kind}", x, *map(literal, settings))
-    if kind == "gelu_sigmoid":
+    if kind == "scaled_swish":
+        return call(site.helper(kind), x, literal(layer.alpha))
+    if kind in ("gelu_sigmoid", "mish_log2"):
         return call(site.helper(kind), x)
     return {"gelu_tanh": f'F.gelu({x}, approximate="tanh")', "identity": x}[kind]
 
