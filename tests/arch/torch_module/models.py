@@ -124,7 +124,9 @@ class TimeMajor(nn.Module):
     def forward(self, x):
         out, h_n = self.gru(x.transpose(0, 1))
         top, last = self.rnn(out)
-        return torch.cat([h_n[-2], h_n[-1], top[-1], last.squeeze(0), top.permute(1, 0, 2).mean(1)], 1)
+        return torch.cat(
+            [h_n[-2], h_n[-1], top[-1], last.squeeze(0), last.view(-1, 5), top.permute(1, 0, 2).mean(1)], 1
+        )
 
 
 @traceable(4)

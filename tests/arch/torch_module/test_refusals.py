@@ -125,6 +125,11 @@ def test_a_shape_that_the_layers_do_not_imply_is_asked_for_or_assumed(load):
     assert (flat.network.inputs[0].shape, flat.findings[0].kind) == ((12,), "assumed")
 
 
+def test_free_sizes_need_not_be_square(load):
+    source = "make = lambda: nn.Sequential(nn.Conv2d(2, 1, 3), nn.Flatten(), nn.Linear(3 * 5, 2))"
+    assert load(source).network.inputs[0].shape == (2, None, None)
+
+
 def test_time_stays_fixed_where_a_layer_depends_on_it(load):
     source = with_forward("return self.fc(self.r(x)[0].flatten(1))", "self.r = nn.GRU(3, 2, batch_first=True)")
     assert load(source, (2, 3)).network.inputs[0].shape == (2, 3)

@@ -1,6 +1,7 @@
 """Runs the real module once, and compares it with its trace and with the network made from that."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -16,10 +17,11 @@ from crossckpt.arch.torch_module.user_code import describe_failure
 from crossckpt.core.errors import MismatchError, UsageError
 from crossckpt.core.layers import Embedding
 from crossckpt.core.network import Network
-from crossckpt.core.shapes import Shape
 
 _ROWS = 3
-_FREE_SIZES = (*range(7, 1025), *range(1, 7))
+_EQUAL_SIZES = (*range(7, 1025), *range(2, 7))
+_UNEQUAL_SIZES = range(2, 66)
+_MOST_UNEQUAL_GUESSES = len(_UNEQUAL_SIZES) ** 2
 _MOST_GUESSED_ELEMENTS = 1 << 22
 
 
@@ -27,7 +29,7 @@ def check_against_module(trace: Trace, network: Network) -> None:
     shapes = _example_shapes(network)
     if shapes is None:
         raise UsageError(
-            f"--arch {trace.spec}: no input with equal free sizes fits its layers, so the trace cannot be checked. "
+            f"--arch {trace.spec}: found no input size that fits its layers, so the trace cannot be checked. "
             "Pass --input-shape, without the batch axis."
         )
     recorder = _ShapeRecorder(trace.root, graph=trace.graph)
@@ -63,18 +65,18 @@ class _ShapeRecorder(fx.Interpreter):
 
 
 def _example_shapes(network: Network) -> dict[str, tuple[int, ...]] | None:
-    for size in _FREE_SIZES:
-        shapes = {each.name: _filled(each.shape, size) for each in network.inputs}
+    """Sizes for the free axes that every layer takes: equal ones if there are any, and else small unequal ones."""
+    free = sum(each.shape.count(None) for each in network.inputs)
+    unequal = itertools.islice(itertools.product(_UNEQUAL_SIZES, repeat=free), _MOST_UNEQUAL_GUESSES)
+    for guess in itertools.chain(((size,) * free for size in _EQUAL_SIZES), unequal):
+        sizes = iter(guess)
+        shapes = {each.name: tuple(size or next(sizes) for size in each.shape) for each in network.inputs}
         guessed = (shapes[each.name] for each in network.inputs if None in each.shape)
         if max(map(math.prod, guessed), default=0) <= _MOST_GUESSED_ELEMENTS:
             with contextlib.suppress(MismatchError):
                 network.shapes(shapes)
                 return shapes
     return None
-
-
-def _filled(shape: Shape, free_size: int) -> tuple[int, ...]:
-    return tuple(size or free_size for size in shape)
 
 
 def _example(trace: Trace, network: Network, shapes: dict[str, tuple[int, ...]]) -> list[torch.Tensor]:

@@ -48,7 +48,8 @@ def flatten(builder: Builder, input: object, start_dim: int = 0, end_dim: int = 
 
 
 def _reshape(builder: Builder, input: object, *sizes: Any, shape: Any = None) -> Flow:
-    flow, (first, *rest) = builder.flow(input), _spread(sizes or [shape])
+    first, *rest = _spread(sizes or [shape])
+    flow = _squeeze(builder, input, 0) if isinstance(input, FinalStates) else builder.flow(input)
     count = element_count(flow.shape)
     if first == BATCH and rest == [-1]:
         return builder.add(Flatten(), flow, is_view=True)

@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 Names = tuple[tuple[str, ...], ...]
 _Allowed = Callable[[str, int], bool]
 
-_MOST_SEARCH_STEPS = 2_000_000
+_MOST_SEARCH_STEPS = 500_000
 _NORM = re.compile(r"norm|(^|[._])(bn|ln)", re.IGNORECASE)
 _DECAY_SPLITS: tuple[Callable[[str, Shape], bool], ...] = (
     lambda name, shape: len(shape) >= 2,
@@ -53,13 +53,15 @@ def assign(
     for known_frozen in (frozen, None) if frozen else (None,):
         search = _Search(groups, shapes, known_frozen)
         found = search.in_order(orders, [lambda name, group: True])
+        if not found and not search.gave_up:
+            continue
+        split = search.in_order(orders, list(_decay_splits(groups, shapes)))
         if len(found) == 1:
-            return Assignment(found[0])
-        if found or search.gave_up:
-            split = search.in_order(orders, list(_decay_splits(groups, shapes)))
-            if len(split) == 1:
-                return Assignment(split[0], by_decay_split=True)
-            raise _ambiguous(found)
+            # The two can differ only in where the frozen parameters are listed.
+            return Assignment((split or found)[0])
+        if len(split) == 1:
+            return Assignment(split[0], by_decay_split=True)
+        raise _ambiguous(found)
     return Assignment(_by_shapes_alone(groups, shapes))
 
 

@@ -1,5 +1,6 @@
 """The "crossckpt" entry of a written file: all that PyTorch's state dicts have no place for."""
 
+import hashlib
 from pathlib import Path
 
 import msgspec
@@ -24,12 +25,20 @@ class Source(Record, frozen=True):
 
 
 class Embedded(Record, frozen=True):
-    """`description` and `shapes` go by the state dict's keys, without wrapper prefixes."""
+    """`description` and `shapes` go by the state dict's keys, without wrapper prefixes.
+
+    script: the digest of the script that was written beside the file.
+    """
 
     version: Size
     description: Description
     shapes: dict[str, tuple[int, ...]]
     source: Source | None = None
+    script: str | None = None
+
+
+def digest(script: bytes) -> str:
+    return hashlib.sha256(script).hexdigest()
 
 
 def read_embedded(entry: object, path: Path) -> Embedded:

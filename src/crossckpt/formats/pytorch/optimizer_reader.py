@@ -13,7 +13,7 @@ from crossckpt.formats.pytorch import rules
 from crossckpt.formats.pytorch.assignment import Assignment, Positions
 from crossckpt.formats.pytorch.contents import listed
 from crossckpt.formats.pytorch.dialect import plain_entries
-from crossckpt.formats.pytorch.stock import SLOT_KEYS, buffer_factor, stock_optimizer
+from crossckpt.formats.pytorch.stock import SLOT_KEYS, buffer_factor, keeps_state, stock_optimizer
 from crossckpt.formats.pytorch.stored import StoredTensor, count, kind_of
 from crossckpt.formats.pytorch.unpickler import DamageError
 
@@ -89,10 +89,9 @@ def read_optimizer(
     Raises UnknownRuleError or UnassignableError.
     """
     entries = [group.entries for group in groups]
+    rules.require_known(entries, {key for group in groups for state in group.states for key in state}, chosen)
     if described and any(isinstance(group.rule, Adam) for group in described.groups):
         chosen = chosen or ("adamw" if any(group.rule_name == "adamw" for group in described.groups) else "adam")
-    slot_keys = {key for group in groups for state in group.states for key in state}
-    rules.require_known(entries, slot_keys, chosen if described is None or "amsgrad" in entries[0] else None)
     assignment = assign([group.positions() for group in groups])
     optimizer = rules.read_rules(entries, assignment.names, chosen)
     if described and _as_read_back(described) == optimizer:
@@ -107,7 +106,7 @@ def read_optimizer(
         group = group_of[name]
         present = {slot: state[SLOT_KEYS[slot]] for slot in group.rule.slots if SLOT_KEYS[slot] in state}
         if not present:
-            stateless += [name] if group.rule.slots else []
+            stateless += [name] if keeps_state(group.rule) else []
             continue
         if isinstance(group.rule, Adam):
             if len(present) != 2 or (step := count(state.get("step"))) is None:

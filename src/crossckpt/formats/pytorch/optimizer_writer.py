@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.optimizer import Adam, Momentum, Sgd
+from crossckpt.core.optimizer import Adam, Momentum
 from crossckpt.core.tensor import Tensor
-from crossckpt.formats.pytorch.assignment import Assignment, UnassignableError, assign
+from crossckpt.formats.pytorch.assignment import UnassignableError, assign
 from crossckpt.formats.pytorch.dialect import Dialect
 from crossckpt.formats.pytorch.optimizer_reader import positions_of
-from crossckpt.formats.pytorch.stock import SLOT_KEYS, StockGroup, StockOptimizer, buffer_factor
+from crossckpt.formats.pytorch.stock import SLOT_KEYS, StockGroup, StockOptimizer, buffer_factor, keeps_state
 
 _RULE_KEYS = {"lr", "betas", "eps", "momentum", "dampening", "nesterov", "weight_decay", "amsgrad", "maximize"}
 _LARGEST_FLOAT32_COUNT = 1 << 24
@@ -45,7 +45,8 @@ def _has_same_groups(dialect: Dialect, stock: StockOptimizer) -> bool:
 
 def _in_dialect(entries: Mapping[str, Any], own: Mapping[str, Any], stock: StockOptimizer) -> dict[str, Any]:
     """The source's own entries, holding the checkpoint's values."""
-    current = {key: value for key, value in entries.items() if key in _RULE_KEYS and (key in own or value)}
+    needed = {*own, "amsgrad"}  # It tells Adam from its relatives.
+    current = {key: value for key, value in entries.items() if key in _RULE_KEYS and (key in needed or value)}
     is_decoupled = entries.get("decoupled_weight_decay", False)
     # Without any decay the flag changes nothing, and the source's may stand.
     if entries["weight_decay"] and ("decoupled_weight_decay" in own or (is_decoupled and stock.class_name == "Adam")):
@@ -57,10 +58,9 @@ def _state(checkpoint: Checkpoint, group: StockGroup, name: str) -> dict[str, Te
     assert checkpoint.optimizer is not None
     rule, weight = group.source.rule, checkpoint.tensors[name]
     steps, slots = checkpoint.optimizer.steps.get(name, 0), checkpoint.slots.get(name, {})
-    has_no_buffer = isinstance(rule, Sgd) or (isinstance(rule, Momentum) and not rule.momentum)
     # To PyTorch, having no state is what makes a step the first.
     is_first = not steps and (not slots or name in checkpoint.frozen or (isinstance(rule, Momentum) and rule.dampening))
-    if has_no_buffer or is_first:
+    if is_first or not keeps_state(rule):
         return {}
     state = {}
     if isinstance(rule, Adam) or "sgd" in group.settings:
@@ -89,5 +89,5 @@ def _order_is_enough(
     ]
     with contextlib.suppress(UnassignableError):
         found = assign(positions, shapes, [list(shapes)], checkpoint.frozen)
-        return found == Assignment(tuple(group.parameters for group in stock.groups))
+        return found.names == tuple(group.parameters for group in stock.groups)
     return False

@@ -17,7 +17,7 @@ from crossckpt.formats.pytorch.assignment import UnassignableError, assign
 from crossckpt.formats.pytorch.contents import Contents, find_contents, listed
 from crossckpt.formats.pytorch.counters import all_steps, settle_counters
 from crossckpt.formats.pytorch.dialect import FORMAT, Dialect, plain_entries, unwrapped, wrapper_prefix
-from crossckpt.formats.pytorch.embedded import Embedded, read_embedded, restored
+from crossckpt.formats.pytorch.embedded import Embedded, digest, read_embedded, restored
 from crossckpt.formats.pytorch.optimizer_reader import OptimizerState, SavedGroup, read_optimizer, saved_groups
 from crossckpt.formats.pytorch.rules import UnknownRuleError, has_hook
 from crossckpt.formats.pytorch.script import is_generated
@@ -65,7 +65,8 @@ def _read(contents: Contents, embedded: Embedded | None, hints: Hints) -> Checkp
     state = _optimizer_state(groups, weights, outline, keeps_order, hints.optimizer, written)
     entries = [group.entries for group in groups] if state.optimizer else []
     counters = settle_counters(contents, entries, state.optimizer.steps if state.optimizer else {}, written)
-    frozen = _frozen(state, weights, written)
+    # The script, if it is named, says itself what is frozen now.
+    frozen = _frozen(state, weights, None if hints.architecture and _generated_script(hints.arch) else written)
     all_frozen = frozen | (outline.frozen if outline else frozenset())
     findings += [*state.findings, *counters.findings]
     if not written or counters.iteration != written.iteration:
@@ -88,7 +89,7 @@ def _read(contents: Contents, embedded: Embedded | None, hints: Hints) -> Checkp
         origin=_dialect(contents, prefix, weights, groups if optimizer else []).origin(),
         findings=tuple(findings),
     )
-    return _with_embedded(checkpoint, embedded, given) if embedded else checkpoint
+    return _with_embedded(checkpoint, embedded, hints) if embedded else checkpoint
 
 
 def _outline_of_architecture(architecture: Architecture) -> Outline:
@@ -154,9 +155,13 @@ def _never_updated(state: OptimizerState, frozen: frozenset[str], outline: Outli
         yield Finding("assumed", listed(idle), f"{detail}. If frozen, set requires_grad=False in the --arch module")
 
 
+def _generated_script(arch: str | None) -> Path | None:
+    file, _, name = (arch or "").rpartition(":")
+    return Path(file) if name == "Model" and file.endswith(".py") and is_generated(first_bytes(Path(file))) else None
+
+
 def _untraced_script(arch: str | None) -> Iterator[Finding]:
-    script = Path((arch or "").rpartition(":")[0])
-    if script.suffix == ".py" and is_generated(first_bytes(script, 256)):
+    if script := _generated_script(arch):
         detail = 'only Model is traced, not its loss() or normalize(). Keep the "crossckpt" entry of the converted file'
         yield Finding("dropped", script.name, f"{detail} in your own to carry them, or pass --loss")
 
@@ -173,7 +178,7 @@ def _dialect(contents: Contents, prefix: str, weights: Weights, groups: Sequence
     )
 
 
-def _with_embedded(checkpoint: Checkpoint, embedded: Embedded, given: Outline | None) -> Checkpoint:
+def _with_embedded(checkpoint: Checkpoint, embedded: Embedded, hints: Hints) -> Checkpoint:
     description, source = embedded.description, embedded.source
     training = description.training
     has_moved = (checkpoint.iteration, checkpoint.epoch) != (training.iteration, training.epoch)
@@ -185,9 +190,13 @@ def _with_embedded(checkpoint: Checkpoint, embedded: Embedded, given: Outline | 
         run=replace(training.run, position=None) if has_moved else training.run,
         origin=checkpoint.origin if description.origin.format == FORMAT else description.origin,
     )
+    given, script = hints.architecture, _generated_script(hints.arch)
+    if given and script and digest(script.read_bytes()) == embedded.script:
+        # Its own script, unedited, contradicts nothing, though the trace names some layers otherwise.
+        return dataclasses.replace(checkpoint, network=given.network)
     if source is None or not checkpoint.tensors.keys() >= source.names.keys():
         return checkpoint
-    # The generated script goes by the state dict's keys; any other architecture, by the source's names.
-    if given and len(given.shapes.keys() ^ checkpoint.tensors) <= len(given.shapes.keys() ^ source.names.values()):
+    # An edited script goes by the state dict's keys; any other architecture, by the source's names.
+    if given and len(given.tensors.keys() ^ checkpoint.tensors) <= len(given.tensors.keys() ^ source.names.values()):
         return checkpoint
     return restored(checkpoint, source)

@@ -11,7 +11,7 @@ from typing import Any
 
 from crossckpt.core.description import to_plain
 from crossckpt.core.errors import UnsupportedError
-from crossckpt.core.optimizer import Adam, Group, Momentum, Optimizer
+from crossckpt.core.optimizer import Adam, Group, Momentum, Optimizer, Rule
 from crossckpt.core.schedules import Constant, Schedule
 
 HOOK_MARK = "crossckpt"
@@ -93,6 +93,11 @@ def stock_optimizer(optimizer: Optimizer, iteration: int, epoch: int, *, from_py
     if groups and (shared or stock.hook_keys):
         groups[0].settings.update(shared | {"iteration": iteration, HOOK_MARK: HOOK_VERSION})
     return stock
+
+
+def keeps_state(rule: Rule) -> bool:
+    """At a momentum of 0, PyTorch has no buffer."""
+    return bool(rule.momentum) if isinstance(rule, Momentum) else bool(rule.slots)
 
 
 def buffer_factor(group: Group, entries: Mapping[str, Any]) -> float:

@@ -14,7 +14,7 @@ from crossckpt.core.layers import Dropout
 from crossckpt.formats.pytorch import archive
 from crossckpt.formats.pytorch.contents import EMBEDDED_KEY, listed
 from crossckpt.formats.pytorch.dialect import FORMAT, Dialect
-from crossckpt.formats.pytorch.embedded import VERSION, Embedded
+from crossckpt.formats.pytorch.embedded import VERSION, Embedded, digest
 from crossckpt.formats.pytorch.optimizer_writer import optimizer_state_dict
 from crossckpt.formats.pytorch.placement import Placement, place
 from crossckpt.formats.pytorch.script import is_generated
@@ -33,18 +33,18 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
     placed, dialect = placement.checkpoint, Dialect.of(checkpoint.origin)
     keys = dialect.stored_keys([*placed.tensors, *placed.aliases])
     stock = _stock(placed, placed.iteration, placed.epoch)
+    script = script_text(placement, _stock(placed, 0, 0), keys, dialect.prefix, path).encode() if network else None
 
     saved: dict[str, object] = {"model": _state_dict(placed, keys, dialect)}
     if stock:
         saved["optimizer"] = optimizer_state_dict(placed, stock, dialect, keys)
     shapes = {name: tensor.shape for name, tensor in placed.tensors.items()}
-    embedded = to_plain(Embedded(VERSION, describe(placed), shapes, placement.source))
+    embedded = to_plain(
+        Embedded(VERSION, describe(placed), shapes, placement.source, digest(script) if script else None)
+    )
     saved |= {"epoch": placed.epoch, "iteration": placed.iteration, EMBEDDED_KEY: embedded}
 
-    companions = []
-    if network:
-        text = script_text(placement, _stock(placed, 0, 0), keys, dialect.prefix, path)
-        companions.append(Companion(path.with_suffix(".py"), text.encode(), is_generated))
+    companions = [Companion(path.with_suffix(".py"), script, is_generated)] if script else []
     findings = (*_network_findings(placement), *(_optimizer_findings(stock, network is not None) if stock else ()))
     return WritePlan(findings, FileOutput(path, lambda stream: archive.save(saved, stream), companions))
 

@@ -121,7 +121,8 @@ def _softmax_cross_entropy(loss: Loss, axis: int) -> list[str]:
     lines, reported, minimized = [f"log_p = F.log_softmax(output, dim={axis})"], "-y * log_p", "-y * log_p"
     if floor:
         lines.append(f"# The printed loss holds the probabilities {literal(floor)} away from 0 and 1.")
-        reported += f".clamp({literal(math.log(floor))}, {literal(math.log1p(-floor))})"
+        lines.append(f"held = log_p.clamp({literal(math.log(floor))}, {literal(math.log1p(-floor))})")
+        reported = "-y * held"
     if loss.labels_sum_to_one:
         lines.append("# The gradient is p - y, whatever the labels sum to.")
         minimized = f"(F.softmax(output, dim={axis}) - y).detach() * output"

@@ -98,7 +98,7 @@ class ModelClass:
             readers.subtract(node.inputs)
             inputs = [variables[name] for name in node.inputs]
             spent = next((variables[name] for name in node.inputs if not readers[name]), None)
-            variables[node.name] = spent or taken.claim(identifier(node.name).lower())
+            variables[node.name] = spent or taken.claim("branch")
             is_next = spent and node.inputs == (previous,) and isinstance(node.layer, Activation)
             if is_next and len(statements[-1][1]) < _LONGEST_NESTED_CALL:
                 inputs = [statements.pop()[1]]
