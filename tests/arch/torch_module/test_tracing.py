@@ -90,6 +90,7 @@ def test_ties_and_unused_buffers_are_known():
 def test_the_input_follows_from_the_first_layers_and_time_stays_free(name, given, shape, dtype):
     (found,) = load_architecture(f"{MODELS}:{name}", given).network.inputs
     assert (found.name, found.shape, found.dtype) == ("input", shape, dtype)
+    assert found.example == (given if None in shape else None)
 
 
 def test_several_inputs_and_outputs_keep_their_names(tmp_path):

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import subprocess
 import sys
+import typing
 
 import numpy as np
 import pytest
@@ -78,8 +79,8 @@ NETWORKS = {
     **{kind: ((4,), Dense(4, 4), Elementwise(kind)) for kind in ("average", "max", "subtract")},
     **{
         f"{kind}_{closed}": ((4,), Dense(4, 3), Activation(kind, 0.3, 0.5, closed))
-        for kind in ("leaky_relu", "elu", "clip", "hard_sigmoid", "gelu_sigmoid")
-        for closed in (False, True)
+        for kind in typing.get_args(layers.ActivationKind)
+        for closed in (False, True)[: 1 + (kind in ("leaky_relu", "elu", "clip", "hard_sigmoid"))]
     },
 }
 

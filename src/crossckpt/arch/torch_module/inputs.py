@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from crossckpt.arch.torch_module.builder import refusal
 from crossckpt.arch.torch_module.tracing import Trace
 from crossckpt.arch.torch_module.translation import Translation
@@ -140,5 +142,7 @@ def _with_free_time(trace: Trace, translation: Translation, shapes: Mapping[str,
         )
         is_time = any(isinstance(node.layer, layers.Recurrent) and after[node.name][0] is None for node in changed)
         if is_time and None not in demanded and all(known(shape) for shape in reshaped):
+            first, *others = freed.network.inputs
+            freed.network = replace(freed.network, inputs=(replace(first, example=known(shapes[name])), *others))
             return freed
     return translation

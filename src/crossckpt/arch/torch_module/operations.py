@@ -272,6 +272,8 @@ HELPER_OPERATIONS: dict[str, Handler] = {
     "padded_pool": _padded_pool,
     "maximum": lambda builder, *branches: builder.add(layers.Elementwise("max"), *branches),
     "gelu_sigmoid": _plain("gelu_sigmoid"),
+    "mish_log2": _plain("mish_log2"),
+    "scaled_swish": _plain("scaled_swish", steepness=1.0),
     "hard_sigmoid": _plain("hard_sigmoid", slope=0.0, offset=0.0),
     "closed_hard_sigmoid": _plain("hard_sigmoid", closed=True, slope=0.0, offset=0.0),
     "closed_clip": _plain("clip", closed=True, low=0.0, high=0.0),

@@ -65,15 +65,6 @@ def mish_log2(x):
     return x * torch.tanh(F.softplus(x) / 0.6931471805599453)
 
 
-def scaled_swish(x, scale):
-    return x * torch.sigmoid(scale * x)
-
-
-def mish_log2(x):
-    """Mish with a logarithm to base 2."""
-    return x * torch.tanh(F.softplus(x) / 0.6931471805599453)
-
-
 def hard_sigmoid(x, slope, offset):
     return F.hardtanh(slope * x + offset, 0.0, 1.0)
 
