@@ -102,6 +102,6 @@ def _aligned(stored: Sequence[_Layer], wanted: Sequence[_Layer]) -> Iterator[tup
     if len(stored) == len(wanted):
         yield from zip(stored, wanted, strict=True)
         return
-    keys = [[frozenset(slot.shape for slot in _slots([layer])) for layer in side] for side in (stored, wanted)]
-    for _, start, end, other_start, other_end in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    left, right = ([frozenset(slot.shape for slot in _slots([layer])) for layer in side] for side in (stored, wanted))
+    for _, start, end, other_start, other_end in difflib.SequenceMatcher(None, left, right, False).get_opcodes():
         yield from itertools.zip_longest(stored[start:end], wanted[other_start:other_end], fillvalue={})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import Mismatch, MismatchError
-from crossckpt.core.findings import Finding
+from crossckpt.core.findings import Finding, dropout_finding
 from crossckpt.core.layers import Activation, Dropout, Flatten, Recurrent
 from crossckpt.core.network import Network, Node
 from crossckpt.core.shapes import known
@@ -23,6 +23,8 @@ def checked_against_source(checkpoint: Checkpoint, path: Path, source_format: st
             mismatches,
         )
     findings = [*_unexplained_blocks(dialect, network), *_bidirectional_doubts(network)]
+    if dropouts := [node.name for node in network.nodes if isinstance(node.layer, Dropout) and node.layer.rate]:
+        findings.append(dropout_finding(dropouts))
     if source_format == "djl":
         from crossckpt.formats.djl.reader import check_probe
 
@@ -67,7 +69,7 @@ def _unexplained_blocks(dialect: Dialect, network: Network) -> Iterator[Finding]
             gap.append(node)
             continue
         needed = [each for each in gap if not _may_do_nothing(each, len(shapes[each.inputs[0]]))]
-        found = recorded.get(node and node.name, len(gap))
+        found = recorded.get(node.name if node else None, len(gap))
         if not len(needed) <= found <= len(gap) and not (node is None and dialect.loss_holds_head):
             yield Finding(
                 "assumed",

@@ -108,7 +108,7 @@ def _order_doubts(checkpoint: Checkpoint) -> list[Finding]:
 
 def _with_output_names(network: Network, names: list[str]) -> Network:
     """The source's loss and normalizer refer to its own names for the outputs."""
-    if len(names) != len(network.outputs) or {*names} & {each.name for each in (*network.inputs, *network.outputs)}:
+    if len(names) != len(network.outputs) or {*names} == {each.name for each in network.outputs}:
         return network
     return replace(network, outputs=tuple(replace(a, name=b) for a, b in zip(network.outputs, names, strict=True)))
 

@@ -116,7 +116,7 @@ class _Draft:
             line = None if printed.children else weighted_line(record, after)
             if line is None:
                 raise UnsupportedError(
-                    f"{self._source}, line {printed.line}: crossckpt has no layer for {label}. Describe it in YAML."
+                    f"{self._source}, line {printed.line}: cannot tell what {label} computes. Use YAML."
                 )
             if record.kind == "RNN":
                 self.unknowns.append(f"the activation of the RNN on line {printed.line}")

@@ -1,27 +1,11 @@
 """Runs that real DJL saved through the helper go on here as they did there."""
 
-import json
-
 import numpy as np
 import pytest
 
 import crossckpt
-from tests.support import FIXTURES, folder_bytes, onnx_outputs, relative_error
-
-DJL = FIXTURES / "djl"
-CASES = list(json.loads((DJL / "index.json").read_text()))
-REPEATABLE = [case for case in CASES if case != "dropout"]
-
-
-def assert_continues_as_djl(source, case, **options):
-    expected = np.load(DJL / case / "expected.npz")
-    trainer = crossckpt.Trainer(source, **options)
-    losses = trainer.train(DJL / case / "data.npz", steps=20, batch_size=int(expected["batch_size"]), shuffle=False)
-    assert relative_error(losses, expected["losses"]) < 1e-4
-    finals = [expected[key] for key in expected.files if key.startswith("final/")]
-    for (name, tensor), final in zip(trainer.checkpoint.tensors.items(), finals, strict=True):
-        assert relative_error(tensor.numpy(), final) < 1e-4, name
-    return trainer
+from tests.formats.djl.saved_runs import CASES, DJL, REPEATABLE, assert_continues_as_djl
+from tests.support import folder_bytes, onnx_outputs, relative_error
 
 
 @pytest.mark.parametrize("case", REPEATABLE)

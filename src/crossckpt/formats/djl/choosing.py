@@ -1,6 +1,6 @@
 """Picks the file that a path stands for, and points past a file that cannot be read."""
 
-import os
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from crossckpt.core.errors import CrossckptError, UnreadableError, UsageError
@@ -50,7 +50,7 @@ def _last_good_file(bad: Path) -> Path | None:
     """The highest number under the same prefix, or else under the most similar one."""
     own = (split_name(bad) or (bad.stem, 0))[0]
     files = numbered_files(bad.parent)
-    for prefix in sorted(files, key=lambda each: (each != own, -len(os.path.commonprefix([each, own])))):
+    for prefix in sorted(files, key=lambda each: (each != own, -SequenceMatcher(None, each, own).ratio())):
         for file in reversed(files[prefix].values()):
             try:
                 if first_bytes(file, len(MAGIC)) == MAGIC and parse(file):

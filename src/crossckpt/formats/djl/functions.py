@@ -40,8 +40,8 @@ _PLAIN: tuple[ActivationKind, ...] = (
     "relu", "identity", "sigmoid", "tanh", "gelu", "swish", "softplus", "softsign", "selu", "mish_log2", "mish",
     "gelu_tanh", "gelu_sigmoid",
 )  # fmt: skip
-_POOL_KINDS: tuple[Literal["max", "average"], ...] = ("max", "average")
-_PoolSettings = tuple[list[Size], list[Size], list[Count], bool, bool]
+_POOL_KINDS: tuple[Literal["max", "average"], ...] = ("max", "average", "average")
+_PoolSettings = tuple[list[Size], list[Size], list[Count], bool]
 # Float32 rounding on values up to 8 is well below this, and the two forms of GELU are 100 times further apart.
 _TOLERANCE = 5e-6
 
@@ -84,7 +84,7 @@ def _of_one_input(captured: Sequence[Any], x: Array, y: Array, *, reduced: bool)
         yield from _elementwise(captured, x, y)
         yield from (Softmax(axis, log) for axis in [-1, *range(1, x.ndim - 1)] for log in (False, True))
     yield Flatten()
-    yield from (GlobalPool(kind, keep) for kind in ("average", "max", "sum") for keep in (False, True))  # type: ignore[arg-type]
+    yield from (GlobalPool(kind, keep) for kind in ("average", "max", "sum") for keep in (False, True))
     yield from (Select(axis, index) for axis in range(1, x.ndim) for index in (-1, 0))
     if not reduced:
         yield Reshape(y.shape[1:])
@@ -107,8 +107,9 @@ def _elementwise(captured: Sequence[Any], x: Array, y: Array) -> Iterator[Layer]
 
 def _pools(captured: Sequence[Any], spatial: tuple[int, ...]) -> Iterator[Layer | None]:
     with contextlib.suppress(ValueError):
-        kernel, stride, padding, ceil, counts = msgspec.convert([*captured, False][:5], _PoolSettings)
-        for kind in _POOL_KINDS:
+        kernel, stride, padding, ceil = msgspec.convert(captured[:4], _PoolSettings)
+        # An average's own flag is no guide: the PyTorch engine counts the padding whatever it says.
+        for kind, counts in zip(_POOL_KINDS, (False, True, False), strict=True):
             yield djl_pool(kind, kernel, stride, padding, spatial, ceil_mode=ceil, count_padding=counts)
 
 

@@ -43,7 +43,9 @@ _ACTIVATION_BLOCKS = {
     "scaled_swish": "Activation.swishBlock({alpha})",
     "gelu_sigmoid": "Activation.swishBlock(1.702f)",
     "mish": "LambdaBlock.singleton(x -> x.mul(x.minimum(30f).exp().add(1f).log().tanh()))",
-    "gelu_tanh": "LambdaBlock.singleton(x -> x.pow(3).mul(0.044715f).add(x).mul(0.7978846f).tanh().add(1f).mul(x).div(2f))",
+    "gelu_tanh": (
+        "LambdaBlock.singleton(x -> x.pow(3).mul(0.044715f).add(x).mul(0.7978846f).tanh().add(1f).mul(x).div(2f))"
+    ),
     "clip": "LambdaBlock.singleton(x -> x.clip({alpha}, {beta}))",
     "hard_sigmoid": "LambdaBlock.singleton(x -> x.mul({alpha}).add({beta}).clip(0f, 1f))",
 }
@@ -157,6 +159,8 @@ def _pool_code(layer: layers.Pool, shape: Sizes) -> str:
     window, pads = layer.window, layer.window.pads(shape[1:]) or ()
     padding = [before for before, _ in pads]
     counts = layer.kind == "average" and layer.count_padding and any(map(any, pads))
+    if layer.kind == "average" and any(padding) and not counts:
+        raise Inexpressible("DJL's PyTorch engine always counts the padding in an average")
     fits = all(2 * pad <= kernel for pad, kernel in zip(padding, window.kernel, strict=True))
     for ceil in (False, True) if fits else ():
         pool = djl_pool(

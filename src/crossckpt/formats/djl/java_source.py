@@ -31,7 +31,9 @@ _ADAM = ".builder().optLearningRateTracker(rate).optBeta1({beta1}).optBeta2({bet
 _TEMPLATES = {
     "L2Loss": 'Loss.l2Loss("L2Loss", {weight})',
     "L1Loss": "Loss.l1Loss()",
-    "SigmoidBinaryCrossEntropyLoss": 'Loss.sigmoidBinaryCrossEntropyLoss("SigmoidBinaryCrossEntropyLoss", {weight}, false)',
+    "SigmoidBinaryCrossEntropyLoss": (
+        'Loss.sigmoidBinaryCrossEntropyLoss("SigmoidBinaryCrossEntropyLoss", {weight}, false)'
+    ),
     "SoftmaxCrossEntropyLoss": (
         'Loss.softmaxCrossEntropyLoss("SoftmaxCrossEntropyLoss", {weight}, {classAxis}, {sparseLabel}, {fromLogit})'
     ),
@@ -39,10 +41,18 @@ _TEMPLATES = {
     "Adam": "Adam" + _ADAM + _SHARED,
     "AdamW": "AdamW" + _ADAM + _SHARED,
     "FixedTracker": "Tracker.fixed({value})",
-    "FactorTracker": "Tracker.factor().setBaseValue({baseValue}).setFactor({factor}).optMaxUpdates({maxUpdates}).build()",
-    "MultiFactorTracker": "Tracker.multiFactor().setBaseValue({baseValue}).setSteps({steps}).optFactor({factor}).build()",
-    "LinearTracker": "LinearTracker.builder().setBaseValue({baseValue}).optSlope({slope}).optMaxUpdates({maxUpdates}).build()",
-    "CosineTracker": "Tracker.cosine().setBaseValue({baseValue}).optFinalValue({finalValue}).setMaxUpdates({maxUpdates}).build()",
+    "FactorTracker": (
+        "Tracker.factor().setBaseValue({baseValue}).setFactor({factor}).optMaxUpdates({maxUpdates}).build()"
+    ),
+    "MultiFactorTracker": (
+        "Tracker.multiFactor().setBaseValue({baseValue}).setSteps({steps}).optFactor({factor}).build()"
+    ),
+    "LinearTracker": (
+        "LinearTracker.builder().setBaseValue({baseValue}).optSlope({slope}).optMaxUpdates({maxUpdates}).build()"
+    ),
+    "CosineTracker": (
+        "Tracker.cosine().setBaseValue({baseValue}).optFinalValue({finalValue}).setMaxUpdates({maxUpdates}).build()"
+    ),
     "PolynomialDecayTracker": (
         "PolynomialDecayTracker.builder().setBaseValue({baseValue}).setEndLearningRate({endLearningRate})"
         ".setDecaySteps({decaySteps}).optPower({power}).build()"

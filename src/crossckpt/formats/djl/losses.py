@@ -9,6 +9,7 @@ from crossckpt.core.layers import Activation, Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.shapes import Shape, known, position
+from crossckpt.formats.djl.records import Dialect
 from crossckpt.formats.djl.sidecar import Described, Unrunnable
 
 PACKAGE = "ai.djl.training.loss"
@@ -60,11 +61,11 @@ class WrittenLoss:
     gradient_scale: float = 1.0
 
 
-def write_loss(objective: Objective, shape: Shape | None, batch_size: int | None, *, holds_head: bool) -> WrittenLoss:
+def write_loss(objective: Objective, shape: Shape | None, batch_size: int | None, dialect: Dialect) -> WrittenLoss:
     """`shape` is that of one row of the output."""
     loss, findings = objective.losses[0], []
     is_entropy = loss.kind in ("cross_entropy", "binary_cross_entropy")
-    if len(objective.losses) > 1 or (is_entropy and loss.output_is == "probabilities" and not holds_head):
+    if len(objective.losses) > 1 or (is_entropy and loss.output_is == "probabilities" and not dialect.loss_holds_head):
         return WrittenLoss(None, [Finding("dropped", "loss", "DJL has no loss that takes these outputs")])
     if loss.weights is not None and set(loss.weights) != {1}:
         findings.append(Finding("dropped", "loss", "DJL's losses have no weight for each class or column"))
@@ -80,7 +81,8 @@ def write_loss(objective: Objective, shape: Shape | None, batch_size: int | None
         return WrittenLoss(_loss("SigmoidBinaryCrossEntropyLoss", weight=weight, fromSigmoid=False), findings)
     if loss.kind == "cross_entropy":
         axis = -1 if shape and position(shape, loss.class_axis) == len(shape) - 1 else loss.class_axis
-        settings = {"classAxis": axis, "sparseLabel": True, "fromLogit": loss.output_is != "log_probabilities"}
+        from_logits = loss.output_is != "log_probabilities"
+        settings = {"classAxis": axis, "sparseLabel": not dialect.dense_labels, "fromLogit": from_logits}
         return WrittenLoss(_loss("SoftmaxCrossEntropyLoss", weight=weight, **settings), findings)
     if weight != 1:
         detail = f"DJL's L1Loss cannot be weighted, so it reports 1/{weight:g} of the loss, and rescaleGrad makes up"

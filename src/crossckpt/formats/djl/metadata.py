@@ -16,7 +16,7 @@ _STATISTICS = ["runningMean", "runningVar"]
 
 @dataclass(frozen=True)
 class Form:
-    """`read` gives the input shapes. `kind_of` names the block from its parameters, or gives None if they do not fit."""
+    """`read` gives the input shapes. `kind_of` names the block from its parameters, if they fit the form."""
 
     read: Callable[[Cursor], Shapes]
     kind_of: Callable[[Sequence[ParameterRecord]], str | None]
@@ -34,6 +34,13 @@ def _shapes_then(*steps: Callable[[Cursor], object]) -> Callable[[Cursor], Shape
         return shapes
 
     return read
+
+
+def _some_shapes(cursor: Cursor) -> Shapes:
+    """With none, any byte and four zeros would pass for a block."""
+    if not (shapes := cursor.shapes()):
+        raise Misread(cursor.offset - 4, "input shapes", "none")
+    return shapes
 
 
 def _flag(cursor: Cursor) -> int:
@@ -92,7 +99,7 @@ def _symbol(*, with_json: bool) -> Callable[[Cursor], Shapes]:
 
 
 def _with(kind: str, *choices: Sequence[str]) -> Callable[[Sequence[ParameterRecord]], str | None]:
-    return lambda parameters: kind if [each.name for each in parameters] in map(list, choices) else None
+    return lambda parameters: kind if [each.name for each in parameters] in [list(each) for each in choices] else None
 
 
 def _convolution(suffix: str = "") -> Callable[[Sequence[ParameterRecord]], str | None]:
@@ -155,4 +162,4 @@ _LAST_RESORTS: dict[int, list[Form]] = {
 
 def forms_of(version: int) -> list[Form]:
     """The likeliest first. A user's block has any version, and by default records its input shapes."""
-    return [*_FORMS.get(version, []), Form(_SHAPES, lambda parameters: CUSTOM), *_LAST_RESORTS.get(version, [])]
+    return [*_FORMS.get(version, []), Form(_some_shapes, lambda parameters: CUSTOM), *_LAST_RESORTS.get(version, [])]

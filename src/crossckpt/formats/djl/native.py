@@ -10,7 +10,7 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import BatchNorm, Dropout, Layer, LayerNorm, Recurrent
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Network, Node
-from crossckpt.core.tensor import Tensor
+from crossckpt.core.tensor import DType, Tensor
 
 
 @dataclass
@@ -38,7 +38,7 @@ def to_native(checkpoint: Checkpoint, *, loss_holds_head: bool) -> Native:
 
 def _node(node: Node, checkpoint: Checkpoint, native: Native, unique: UniqueNames) -> Node:
     layer, names = _layer(node, native.findings), {}
-    dtype = next((checkpoint.tensors[name].dtype for name in node.tensors.values()), "float32")
+    dtype: DType = next((checkpoint.tensors[name].dtype for name in node.tensors.values()), "float32")
     for role, spec in layer.tensor_specs().items():
         name = names[role] = node.tensors.get(role) or unique.claim(f"{node.name}.{role}")
         if role in node.tensors:

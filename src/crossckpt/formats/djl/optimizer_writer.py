@@ -93,7 +93,7 @@ def _rule(group: Group, steps: int, notes: list[tuple[str, str]]) -> tuple[str, 
         correction = math.sqrt(1 - rule.beta2 ** (steps + 1))
         if rule.epsilon_added_to == "corrected" and epsilon and correction < 1 - 1e-7:
             epsilon *= correction
-            detail = f"DJL adds epsilon before the bias correction; {epsilon:.3g} makes the next step exact, and later ones drift"
+            detail = f"DJL adds epsilon before the bias correction; {epsilon:.3g} is exact for the next step only"
             notes.append(("optimizer", detail))
         kind = "AdamW" if group.regularization.decay else "Adam"
         return kind, {"beta1": rule.beta1, "beta2": rule.beta2, "epsilon": epsilon}

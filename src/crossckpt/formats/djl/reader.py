@@ -78,8 +78,8 @@ def _tensors_only(params: ParamsFile, names: list[str]) -> Checkpoint:
     return _with_origin(checkpoint, params, names)
 
 
-def _with_origin(checkpoint: Checkpoint, params: ParamsFile, names: list[str], holds_head: bool = False) -> Checkpoint:
-    dialect = Dialect(params.header, params.blocks, tuple(names), checkpoint.iteration, checkpoint.epoch, holds_head)
+def _with_origin(checkpoint: Checkpoint, params: ParamsFile, names: list[str], **habits: bool) -> Checkpoint:
+    dialect = Dialect(params.header, params.blocks, tuple(names), checkpoint.iteration, checkpoint.epoch, **habits)
     advice = "" if checkpoint.network else arch_advice(dialect)
     return dataclasses.replace(checkpoint, origin=Origin("djl", dialect.settings(), advice))
 
@@ -99,7 +99,14 @@ def _with_sidecar(params: ParamsFile, sidecar: Sidecar) -> Checkpoint:
             run = with_helper_run(_tensors_only(params, list(names.values())), sidecar, names)
     except MismatchError as error:
         raise damaged(sidecar.path, f"{error} ({', '.join(each.name for each in error.mismatches[:3])})") from None
-    return _with_origin(run, params, list(names.values()), bool(original and original.loss_holds_head))
+    loss = sidecar.contents.loss
+    return _with_origin(
+        run,
+        params,
+        list(names.values()),
+        loss_holds_head=bool(original and original.loss_holds_head),
+        dense_labels=bool(loss and (loss.settings or {}).get("sparseLabel") is False),
+    )
 
 
 def _with_yaml(checkpoint: Checkpoint, params: ParamsFile, file: Path, findings: list[Finding]) -> Checkpoint:

@@ -65,6 +65,7 @@ class Dialect(Record, frozen=True):
     tensor_names: the checkpoint's name for each stored parameter, in the file's order.
     iteration, epoch: the counters when it was read. If they have moved, the `Epoch` property is out of date.
     loss_holds_head: the network's final softmax or sigmoid has no block, because DJL's loss applies it.
+    dense_labels: the run's cross entropy took one-hot rows, not class indices.
     """
 
     header: Header | None
@@ -73,6 +74,7 @@ class Dialect(Record, frozen=True):
     iteration: int = 0
     epoch: int = 0
     loss_holds_head: bool = False
+    dense_labels: bool = False
 
     @property
     def row_shape(self) -> Sizes | None:

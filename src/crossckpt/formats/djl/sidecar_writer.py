@@ -58,7 +58,7 @@ def write_sidecar(
     loss = WrittenLoss(None, [])
     if checkpoint.objective:
         shape = network.shapes()[network.outputs[0].node] if network else None
-        loss = write_loss(checkpoint.objective, shape, checkpoint.run.batch_size, holds_head=dialect.loss_holds_head)
+        loss = write_loss(checkpoint.objective, shape, checkpoint.run.batch_size, dialect)
     optimizer = WrittenOptimizer(None, [], 0, {})
     if checkpoint.optimizer:
         trained = [name for name in stored if name in trainable]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -29,7 +29,7 @@ _NEGLIGIBLE = 1e-12
 def read_schedule(tracker: Described) -> Schedule:
     try:
         # Converting checks the ranges.
-        return msgspec.convert(to_plain(_one_step_ahead(_over_steps(tracker))), Schedule)
+        return cast(Schedule, msgspec.convert(to_plain(_one_step_ahead(_over_steps(tracker))), Schedule))
     except (ValueError, ArithmeticError) as error:
         raise Unrunnable(f"{tracker.java_class} has settings that cannot be run ({error})") from None
 
@@ -126,7 +126,7 @@ def _tracker_of(schedule: Schedule, last: int | None) -> Described | None:
         if ramps or schedule.target == schedule.initial:
             return _warm_up(main, schedule.length, schedule.initial, schedule.then.rate(0, 0), ramps=ramps)
     stairs = _as_stairs(schedule)
-    return stairs and _multi_factor(stairs, 1)
+    return _multi_factor(stairs, 1) if stairs else None
 
 
 def _as_stairs(schedule: Schedule) -> Piecewise | None:
@@ -148,6 +148,7 @@ def _multi_factor(stairs: Piecewise, earlier: int) -> Described | None:
     is_geometric = all(math.isclose(b, a * factor, rel_tol=1e-6) for a, b in itertools.pairwise(stairs.values))
     if not (is_geometric and 0 < factor <= 1 and steps[0] >= 1 and len(set(steps)) == len(steps)):
         return None
+    steps += [FOREVER] * (len(steps) == 1)  # DJL refuses a single step.
     return _tracker("MultiFactorTracker", baseValue=first, steps=steps, factor=factor, stepIndex=0)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from crossckpt.core.errors import MismatchError
-from crossckpt.core.layers import Activation
+from crossckpt.core.layers import Activation, Flatten
 from crossckpt.core.network import Network, Node
 from crossckpt.core.shapes import known
 from crossckpt.formats.djl.java_blocks import (
@@ -58,7 +58,7 @@ def definite_shapes(network: Network, recorded: Sizes | None) -> dict[str, Sizes
 
 
 def block_tree(network: Network, records: Sequence[BlockRecord] | None = None) -> Tree:
-    """With `records`, a tree that leaves just those, so that it loads their file. Inexpressible names every obstacle."""
+    """With `records`, a tree that leaves just those, and so loads their file. A refusal names every obstacle."""
     if len(network.inputs) != 1 or len(network.outputs) != 1:
         raise Inexpressible("the network: DJL's blocks are written here for one input and one output")
     shapes = definite_shapes(network, records[0].row_shape if records else None)
@@ -135,6 +135,11 @@ def _plain(step: _Step) -> Tree:
     return _parallel(step, [_sequential(each, shape) if len(each) > 1 else each[0] for each in branches])
 
 
+def _does_nothing(step: _Step) -> bool:
+    layer = step.node.layer
+    return layer == Activation("identity") or (isinstance(layer, Flatten) and len(step.row_shape) == 1)
+
+
 class _Imitation:
     """Nests and pads a chain to match a file. Extra Sequentials and identities change no output."""
 
@@ -170,10 +175,9 @@ class _Imitation:
             return _sequential(self._children(chain, shape), shape)
         if len(chain) > 1 + self._starts_with_merged_relu(chain) and self._take(BARE):
             return _sequential(self._children(chain, shape), shape)
-        only, *others = self._children(chain, shape)
-        if others:
+        if len(children := self._children(chain, shape)) != 1:
             raise Inexpressible
-        return only
+        return children[0]
 
     def _starts_with_merged_relu(self, chain: list[_Step]) -> bool:
         return (
@@ -187,11 +191,13 @@ class _Imitation:
         children = [] if chain else [self._require(_identity(shape))]
         while chain:
             step, taken = chain[0], 1 + self._starts_with_merged_relu(chain)
-            if self._take(SEQUENTIAL):
+            if not _does_nothing(step) and self._take(SEQUENTIAL):
                 children.append(_sequential(self._children(chain[:taken], step.row_shape), step.row_shape))
             elif step.node.tensors and self._take(BARE):
                 children.append(_identity(step.row_shape))
                 continue
+            elif _does_nothing(step) and self._kinds[-1:] != [BARE]:
+                pass
             elif step.branches:
                 self._require(_identity(shape))
                 branches = [self._branch(branch, step.row_shape) for branch in step.branches]

@@ -137,7 +137,7 @@ final class Networks {
                 Blocks.batchFlattenBlock());
     }
 
-    /** Padding that counts in the average, then padding that does not. */
+    /** The second pool asks for its padding not to count, which the PyTorch engine ignores. */
     private static Block avgPool() {
         return headed(
                 conv(3, 2, 1),
