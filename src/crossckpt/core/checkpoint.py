@@ -20,11 +20,13 @@ class Origin(Record, frozen=True):
     """The framework that the run came from, and its own settings as JSON data. Never a copy of the tensors.
 
     arch_advice: for a source with no network, what its reader can suggest for --arch.
+    has_module_names: the tensors are named as a PyTorch module names them, though the file is another framework's.
     """
 
     format: str
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
     arch_advice: str = ""
+    has_module_names: bool = False
 
 
 class DataPosition(Record, frozen=True):

@@ -33,7 +33,7 @@ class Placement:
 def place(checkpoint: Checkpoint, network: Network) -> Placement:
     checkpoint, network = _with_plain_variances(checkpoint, network)
     stored = {name: name for name in checkpoint.tensors} | dict(checkpoint.aliases)
-    keeps_keys = checkpoint.origin.format == FORMAT and _can_be_declared(stored)
+    keeps_keys = (checkpoint.origin.format == FORMAT or checkpoint.origin.has_module_names) and _can_be_declared(stored)
     modules = _module_paths(network, stored if keeps_keys else {})
     names = {name: name for name in checkpoint.tensors} if keeps_keys else {}
     aliases = dict(checkpoint.aliases) if keeps_keys else {}
