@@ -103,3 +103,9 @@ def test_a_marker_without_moments_keeps_its_counters():
     assert (checkpoint.epoch, checkpoint.iteration) == (recorded["epoch"], recorded["iteration"])
     assert not checkpoint.slots
     assert kinds(checkpoint.findings) == {("assumed", "optimizer")}
+
+
+@EVERY_CASE
+def test_tensors_are_listed_in_the_files_order(case):
+    stored = [each["name"].partition(":")[0] for each in case.facts["layout"] if each["role"] == "weight"]
+    assert [name.partition(".")[0] for name in case.load().tensors][: len(stored)] == stored

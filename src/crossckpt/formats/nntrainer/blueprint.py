@@ -18,6 +18,7 @@ from crossckpt.formats.nntrainer.conventions import CONVENTIONS
 from crossckpt.formats.nntrainer.decode_layers import CODECS, Site
 from crossckpt.formats.nntrainer.ini import Ini
 from crossckpt.formats.nntrainer.section import Section
+from crossckpt.formats.nntrainer.stacking import with_levels_joined
 from crossckpt.formats.nntrainer.support import require_supported
 
 LOSSES = {
@@ -55,10 +56,12 @@ def blueprint_of(ini: Ini) -> Blueprint:
 
     readers = order.readers_of(sources)
     ends = [section for section in ini.layers if not readers[section.name]]
+    labelled = ini.model.words("label_layers")
+    ends.sort(key=lambda section: labelled.index(section.name) if section.name in labelled else len(labelled))
     output_names = UniqueNames(assembly.inputs)
     outputs, losses = [], []
     for section in ends:
-        name = output_names.claim("output" if len(ends) == 1 else section.name)
+        name = output_names.claim(section.note.output or ("output" if len(ends) == 1 else section.name))
         outputs.append(Output(name, assembly.output(section, values[section.name])))
         if loss := _loss(section, ini.model):
             losses.append(replace(loss, output=name))
@@ -68,7 +71,8 @@ def blueprint_of(ini: Ini) -> Blueprint:
 
     network = Network(tuple(assembly.inputs.values()), tuple(assembly.nodes.values()), tuple(outputs))
     stored = tuple(each for name in order.storage_order(sources) for each in assembly.stored.get(name, []))
-    return Blueprint(network, stored, tuple(losses))
+    frozen = {each.name for each in stored if not each.is_trained}
+    return Blueprint(with_levels_joined(network, frozen), stored, tuple(losses))
 
 
 def _decode(site: Site) -> Value:

@@ -40,7 +40,9 @@ class Training:
 
 
 def training_of(ini: Ini, blueprint: Blueprint) -> Training:
-    trained = [each for each in blueprint.stored if each.is_trained]
+    # In running order, which is how a PyTorch optimizer would number them.
+    by_name = {each.name: each for each in blueprint.stored if each.is_trained}
+    trained = [by_name[name] for name in blueprint.network.tensor_specs() if name in by_name]
     # nntrainer prints half the constant times the norm, though it applies the gradient of the squared norm.
     penalties = tuple(
         Penalty(names, "l2_norm", constant / 2)

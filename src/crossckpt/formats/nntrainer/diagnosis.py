@@ -1,5 +1,6 @@
 """Why a .bin does not fit its .ini."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -30,8 +31,9 @@ def misfit_error(path: Path, content: Buffer, ini: Ini, blueprint: Blueprint) ->
             f"{account} Its size is that of the layout of 2020, before release 0.3, with a marker of 12 bytes and the "
             "moments after each layer. Save the model again with nntrainer 0.3 or later."
         )
-    cause = next(_causes(content, ini, blueprint, expected), None)
-    if cause is None and found < expected.size and (marked or found % FLOAT_BYTES or not found):
+    # Sizes can agree by chance, so a second explanation is given too.
+    cause = ". ".join(itertools.islice(dict.fromkeys(_causes(content, ini, blueprint, expected)), 2))
+    if not cause and found < expected.size and (marked or found % FLOAT_BYTES or not found):
         return UnreadableError(f"{account} It is cut short. Copy it again, or use an earlier save.")
     cause = cause or (
         "It is cut short, or it was saved with another .ini" if found < expected.size else "It has another .ini"

@@ -22,7 +22,7 @@ from crossckpt.formats.nntrainer.encode_training import Target, encode_training
 from crossckpt.formats.nntrainer.ini import MODEL, RESERVED, SCHEDULER, Ini
 from crossckpt.formats.nntrainer.origin import recall
 from crossckpt.formats.nntrainer.releases import V0_3, V0_5, V0_6, Release
-from crossckpt.formats.nntrainer.section import Section, as_dims, joined
+from crossckpt.formats.nntrainer.section import Note, Section, as_dims
 from crossckpt.formats.nntrainer.support import LAYER_RELEASE_KEYS, MODEL_RELEASE_KEYS
 
 _DEFAULT_BATCH_SIZE = 32
@@ -95,24 +95,24 @@ def _new_draft(checkpoint: Checkpoint, network: Network, own: Ini | None, named:
     ahead = {name: int(adapted.tensors[name].numpy()) - checkpoint.iteration for name in counters}
     outline = encode_network(adapted.network, ahead)
 
+    model = outline.mark_ends([each.name for each in network.outputs], loss.types)
     kept = [section for section in own.copy().sections if section.name in RESERVED] if own else []
     ini = Ini("the .ini to write", [*(kept or [Section(MODEL, {"type": "NeuralNetwork"})]), *outline.sections])
-    ends = {"input_layers": outline.inputs, "label_layers": outline.outputs if loss.name else []}
-    wanted = {"batch_size": str(batch_size), "loss": loss.name}
-    wanted |= {key: joined(names) if len(names) > 1 else None for key, names in ends.items()}
+    wanted = {"batch_size": str(batch_size), **model}
     ini.model.values = {key: value for key, value in (ini.model.values | wanted).items() if value}
+    ini.model.note = Note(module_names=checkpoint.origin.format == "pytorch" or checkpoint.origin.has_module_names)
     release = named or _needed_by(ini)
     _require_expressible(outline.refusals, ini, release)
 
     findings = [*_interface_findings(network, release), *loss.findings, *adapted.findings, *outline.findings]
     if named is None and release == V0_6 and own is None:
         findings.append(Finding("interface", "release", "one of the activations needs nntrainer 0.6"))
-    if loss.name and loss.factor != 1:
+    if loss.types and loss.factor != 1:
         detail = (
             f"nntrainer's is the source's divided by {loss.factor:g}; the optimizer is rescaled to take the same steps"
         )
         findings.append(Finding("interface", "loss", detail))
-    if loss.name and checkpoint.objective and not checkpoint.run.batch_size:
+    if loss.types and checkpoint.objective and not checkpoint.run.batch_size:
         is_summed = any(each.divide_by == "nothing" for each in checkpoint.objective.losses)
         detail = f"the source does not store it, so the .ini has batch_size = {batch_size}"
         cure = ", and the summed loss is rescaled for that; resume-train --batch-size records another"

@@ -81,10 +81,7 @@ def _embedding(layer: core.Embedding, site: Site) -> Placed:
 def _window(window: core.Window, shape: tuple[int, ...], size_key: str) -> dict[str, object]:
     kernel, stride, dilation = ((1, *sizes)[-2:] for sizes in (window.kernel, window.stride, window.dilation))
     pads = (0, 0, *(side for pair in window.pads(shape[1:]) or () for side in pair))[-4:]
-    if any(
-        size + after < extent
-        for size, after, extent in zip(_as_image(shape)[1:], pads[1::2], (1, *window.extent)[-2:], strict=True)
-    ):
+    if any(size + after < cells for size, after, cells in zip(_as_image(shape)[1:], pads[1::2], kernel, strict=True)):
         raise Refusal(f"nntrainer needs the window to fit rows of {show(shape)} without the padding before them")
     padding = "same" if window.padding == "same" else pads if any(pads) else None
     return {
@@ -203,6 +200,11 @@ def _dropout(layer: core.Dropout, site: Site) -> Placed:
     return site.add({"type": "dropout", "dropout_rate": number(layer.rate)}, x, dims=x.dims)
 
 
+def _stop_gradient(layer: core.StopGradient, site: Site) -> Placed:
+    site.approximate("nntrainer cannot stop a gradient, so it reaches the layers before this one")
+    return site.values[0]
+
+
 def _rearranged(layer: core.Flatten | core.Reshape, site: Site) -> Placed:
     return site.outline.reshaped(site.values[0], as_dims(site.shape_after), site.node.name)
 
@@ -243,4 +245,5 @@ _ENCODERS: dict[type, Callable[[Any, Site], Placed]] = {
     core.Reshape: _rearranged,
     core.Select: _select,
     core.Softmax: _softmax,
+    core.StopGradient: _stop_gradient,
 }

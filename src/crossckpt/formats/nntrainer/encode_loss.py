@@ -14,14 +14,15 @@ from crossckpt.core.shapes import position
 from crossckpt.formats.nntrainer.encode_network import fixed_shapes
 
 _SIGMOID = Activation("sigmoid")
+_TYPES = {"squared_error": "mse", "cross_entropy": "cross_softmax", "binary_cross_entropy": "cross_sigmoid"}
 
 
 @dataclass(frozen=True)
 class EncodedLoss:
-    """`name` is the value of `loss`. The source's loss is `factor` times nntrainer's."""
+    """`types` has the type of each output's loss layer. The source's loss is `factor` times nntrainer's."""
 
     network: Network
-    name: str | None
+    types: dict[str, str]
     factor: float
     findings: tuple[Finding, ...]
 
@@ -32,11 +33,8 @@ def encode_loss(network: Network, objective: Objective | None, batch_size: int) 
     rows = {loss.output: shapes[network.node_of(loss.output).name] for loss in losses}
     factors = [_factor(loss, rows[loss.output], batch_size) for loss in losses]
     obstacles = [_obstacle(loss, network, rows[loss.output]) for loss in losses]
-    names = {"mse" if loss.kind == "squared_error" else "cross" for loss in losses}
-    if losses and (
-        len(losses) < len(network.outputs) or len(names) > 1 or not math.isclose(min(factors), max(factors))
-    ):
-        obstacles.append("it has one kind of loss, with one weight, for all outputs")
+    if losses and (len(losses) < len(network.outputs) or not math.isclose(min(factors), max(factors))):
+        obstacles.append("it needs a loss on every output, and all of one weight")
     # A softmax of log probabilities is those probabilities, so it needs no second one.
     logits = {
         loss.output for loss in losses if loss.output_is == "logits" and not _is_log(network.node_of(loss.output))
@@ -44,7 +42,7 @@ def encode_loss(network: Network, objective: Objective | None, batch_size: int) 
     network, findings = _without_log_softmax(network)
     if obstacle := next(filter(None, obstacles), None):
         detail = f"nntrainer cannot train with it: {obstacle}. The .ini has no loss"
-        return EncodedLoss(network, None, 1.0, (*findings, Finding("dropped", "loss", detail)))
+        return EncodedLoss(network, {}, 1.0, (*findings, Finding("dropped", "loss", detail)))
     for loss in losses:
         if loss.kind != "squared_error" and loss.output in logits:
             layer = Softmax() if loss.kind == "cross_entropy" else _SIGMOID
@@ -59,7 +57,8 @@ def encode_loss(network: Network, objective: Objective | None, batch_size: int) 
         if loss.probability_floor and loss.kind == "binary_cross_entropy":
             detail = f"nntrainer does not hold probabilities within {loss.probability_floor:g} of 0 and 1"
             findings.append(Finding("approximated", "loss", detail))
-    return EncodedLoss(network, min(names, default=None), factors[0] if factors else 1.0, tuple(findings))
+    types = {loss.output: _TYPES[loss.kind] for loss in losses}
+    return EncodedLoss(network, types, factors[0] if factors else 1.0, tuple(findings))
 
 
 def _factor(loss: Loss, row: tuple[int, ...], batch_size: int) -> float:
@@ -71,7 +70,7 @@ def _factor(loss: Loss, row: tuple[int, ...], batch_size: int) -> float:
 
 def _obstacle(loss: Loss, network: Network, row: tuple[int, ...]) -> str | None:
     last = network.node_of(loss.output)
-    if loss.kind not in ("squared_error", "cross_entropy", "binary_cross_entropy"):
+    if loss.kind not in _TYPES:
         return f"it has no {loss.kind.replace('_', ' ')}"
     if loss.scale <= 0:
         return "its losses have a positive weight"

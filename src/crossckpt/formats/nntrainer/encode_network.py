@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from crossckpt.core import layers as core
 from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.network import Network, Node
@@ -14,6 +16,7 @@ from crossckpt.formats.nntrainer.section import Note, as_dims, joined
 
 def encode_network(network: Network, batches_ahead: Mapping[str, int] | None = None) -> Outline:
     """`batches_ahead` says, for each batch counter, how far it is ahead of the iteration."""
+    network = _with_padding_in_convolutions(network)
     shapes, outline = fixed_shapes(network), Outline()
     nodes = network.leading_to(output.name for output in network.outputs)
     ends = [output.node for output in network.outputs]
@@ -45,13 +48,28 @@ def encode_network(network: Network, batches_ahead: Mapping[str, int] | None = N
 
 
 def fixed_shapes(network: Network) -> dict[str, tuple[int, ...]]:
+    examples = {each.name: each.example for each in network.inputs if each.example and None in each.shape}
     for each in network.inputs:
-        if known(each.shape) is None:
+        if known(examples.get(each.name, each.shape)) is None:
             raise UnsupportedError(
                 f"nntrainer needs every size fixed, and input {each.name!r} has rows of {show(each.shape)}. "
                 "Pass --input-shape."
             )
-    return {name: known(shape) or () for name, shape in network.shapes().items()}
+    return {name: known(shape) or () for name, shape in network.shapes(examples).items()}
+
+
+def _with_padding_in_convolutions(network: Network) -> Network:
+    """nntrainer has no padding layer, but a convolution that reads one can do its work."""
+    shapes, nodes = fixed_shapes(network), {node.name: node for node in network.nodes}
+    for node in network.nodes:
+        before = nodes.get(node.inputs[0])
+        if isinstance(node.layer, core.Conv) and before and isinstance(before.layer, core.ZeroPad):
+            pairs = zip(node.layer.window.pads(shapes[before.name][1:]) or (), before.layer.padding, strict=True)
+            window = replace(
+                node.layer.window, padding=tuple((own[0] + more[0], own[1] + more[1]) for own, more in pairs)
+            )
+            nodes[node.name] = replace(node, layer=replace(node.layer, window=window), inputs=before.inputs)
+    return replace(network, nodes=tuple(nodes.values()))
 
 
 def _is_last_step(node: Node, shapes: Mapping[str, tuple[int, ...]]) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
-from crossckpt.core.optimizer import Adam, ClipNorm, Group, Optimizer, Sgd
+from crossckpt.core.optimizer import Adam, ClipNorm, Group, Momentum, Optimizer, Sgd
 from crossckpt.core.schedules import Constant
 from crossckpt.formats.nntrainer import releases
 from crossckpt.formats.nntrainer.assembly import Stored
@@ -101,6 +101,8 @@ def _write_rule(ini: Ini, group: Group, checkpoint: Checkpoint, target: Target) 
             yield Finding("approximated", "optimizer", "nntrainer 0.3 adds epsilon before the bias correction")
     elif not isinstance(rule, Sgd):
         detail = f"nntrainer has only sgd and adam, so {rule.name} becomes plain sgd at the same rate"
+        if isinstance(rule, Momentum) and rule.momentum < 1:
+            detail += f", whose steps are about {(1 - rule.momentum) / (1 - rule.dampening or 1):.2g} times as long"
         yield Finding("approximated", "optimizer", detail)
 
     factor = 1.0 if isinstance(rule, Adam) else target.factor

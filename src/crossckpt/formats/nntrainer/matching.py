@@ -1,6 +1,7 @@
 """A .bin read into a network from --arch that is not an .ini, such as the PyTorch module that it came from."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -11,6 +12,8 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Activation, BatchNorm, Flatten, Layer, Reshape, Softmax
 from crossckpt.core.network import Network, Output
 from crossckpt.core.objective import Loss
+from crossckpt.core.optimizer import Optimizer
+from crossckpt.core.shapes import Shape, known
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.nntrainer.blueprint import blueprint_of
 from crossckpt.formats.nntrainer.encode_network import encode_network
@@ -27,8 +30,13 @@ def is_chain(network: Network) -> bool:
     return len(network.inputs) == len(network.outputs) == 1 and all(len(node.inputs) == 1 for node in network.nodes)
 
 
-def ini_for(network: Network) -> Ini:
-    encoded = encode_network(network)
+def ini_for(network: Network, rows: Sequence[Shape | None]) -> Ini:
+    """`rows` has a shape for each input, if one is known. Its last sizes fill in those that the network leaves free."""
+    inputs = tuple(
+        replace(each, example=known(row[-len(each.shape) :])) if row and None in each.shape else each
+        for each, row in zip(network.inputs, [*rows, *[None] * len(network.inputs)], strict=False)
+    )
+    encoded = encode_network(replace(network, inputs=inputs))
     if encoded.refusals:
         lines = ["--arch has layers that no nntrainer .bin can hold. Pass the .ini that it was saved with:"]
         raise UnsupportedError("\n  ".join([*lines, *encoded.refusals]))
@@ -38,6 +46,7 @@ def ini_for(network: Network) -> Ini:
 def name_tensors(ini: Ini, architecture: Architecture) -> None:
     """Gives the .ini's tensors the architecture's names, in place: by order, unless they have them already."""
     blueprint = blueprint_of(ini)
+    ini.model.note = replace(ini.model.note, module_names=architecture.has_names)
     own, wanted = _shapes(blueprint.network), _shapes(architecture.network)
     if own == wanted:
         return
@@ -59,9 +68,9 @@ def name_tensors(ini: Ini, architecture: Architecture) -> None:
         each.section.note = replace(note, tensors=note.tensors | {each.role: names[each.name]}, batches_ahead=None)
 
 
-def with_network(checkpoint: Checkpoint, network: Network) -> Checkpoint:
+def with_network(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
     """The loss moves to the new outputs, which may be logits where nntrainer's are probabilities."""
-    own, objective = checkpoint.require_network("--arch"), checkpoint.objective
+    own, network, objective = checkpoint.require_network("--arch"), architecture.network, checkpoint.objective
     if len(own.outputs) != len(network.outputs):
         mismatch = Mismatch("size", "outputs", len(network.outputs), len(own.outputs))
         raise MismatchError("the .ini and the network that --arch gives have different numbers of outputs", [mismatch])
@@ -76,21 +85,33 @@ def with_network(checkpoint: Checkpoint, network: Network) -> Checkpoint:
             in_loss.add(own.node_of(name).name)
             detail = f"--arch gives {loss.output_is.replace('_', ' ')}, where nntrainer gives probabilities"
             findings.append(Finding("interface", loss.output, detail))
-    if _steps(own, in_loss) != _steps(blueprint_of(ini_for(_without_log_softmax(network))).network, set()):
+    as_written = blueprint_of(ini_for(_without_log_softmax(network), [each.shape for each in own.inputs])).network
+    if _steps(own, in_loss) != _steps(as_written, set()):
         findings.append(Finding("approximated", "network", "--arch replaces the network that the .ini describes"))
     if unbiased := [node.name for node in network.nodes if isinstance(node.layer, BatchNorm) and node.layer.unbiased]:
         detail = "with --arch the running variance follows the unbiased batch variance, and in nntrainer the biased"
         findings.append(Finding("approximated", ", ".join(unbiased), detail))
 
     specs = network.tensor_specs()
+    names = [*checkpoint.tensors, *specs]
     return dataclasses.replace(
         checkpoint,
         network=network,
-        tensors={name: checkpoint.tensors.get(name) or Tensor.zeros((), "int64") for name in specs},
+        tensors={name: checkpoint.tensors.get(name) or Tensor.zeros((), "int64") for name in names if name in specs},
+        optimizer=checkpoint.optimizer and _in_order_of(architecture, checkpoint.optimizer),
         buffers=frozenset(name for name, spec in specs.items() if spec.is_buffer),
         objective=objective and replace(objective, losses=tuple(losses.values())),
         findings=tuple(findings),
     )
+
+
+def _in_order_of(architecture: Architecture, optimizer: Optimizer) -> Optimizer:
+    """A PyTorch optimizer loads its state by position, so the groups must list parameters as the module does."""
+    position = {name: index for index, name in enumerate(architecture.tensors)}
+    groups = (
+        replace(each, parameters=tuple(sorted(each.parameters, key=position.__getitem__))) for each in optimizer.groups
+    )
+    return replace(optimizer, groups=tuple(groups))
 
 
 def _shapes(network: Network) -> dict[str, list[int]]:

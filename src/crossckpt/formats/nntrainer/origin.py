@@ -21,7 +21,8 @@ class _Settings(Record, frozen=True):
 
 
 def origin_of(ini: Ini, dialect: Dialect) -> Origin:
-    return Origin(_FORMAT, msgspec.convert(to_plain(_Settings(ini_files.render(ini), dialect)), dict))
+    settings = msgspec.convert(to_plain(_Settings(ini_files.render(ini), dialect)), dict)
+    return Origin(_FORMAT, settings, has_module_names=ini.model.note.module_names)
 
 
 def recall(origin: Origin) -> tuple[Ini, Dialect] | None:

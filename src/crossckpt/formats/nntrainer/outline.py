@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from crossckpt.core.findings import Finding
 from crossckpt.core.names import UniqueNames
 from crossckpt.formats.nntrainer.ini import RESERVED
@@ -55,6 +57,33 @@ class Outline:
         is_flat = dims[2] == math.prod(dims)
         values = {"type": "flatten"} if is_flat else {"type": "reshape", "target_shape": joined(dims, ":")}
         return Placed(self.add(name or f"{value.section}_rows", values, [value], Note(name)), dims)
+
+    def mark_ends(self, outputs: list[str], losses: Mapping[str, str]) -> dict[str, str]:
+        """Notes the outputs' names and gives them their losses. Returns keys for [Model], empty where unwanted."""
+        sections = {section.name: section for section in self.sections}
+        ends, has_several = [sections[name] for name in self.outputs], len(outputs) > 1
+        # `label_layers` fixes the order of the labels, and can name only loss layers.
+        if has_several and losses:
+            ends = [self._append_loss(end, losses[output]) for end, output in zip(ends, outputs, strict=True)]
+        for end, output in zip(ends, outputs, strict=True):
+            if output != (end.name if has_several else "output"):
+                end.note = replace(end.note, output=output)
+        return {
+            "loss": losses[outputs[0]].partition("_")[0] if losses and not has_several else "",
+            "input_layers": joined(self.inputs) if len(self.inputs) > 1 else "",
+            "label_layers": joined(end.name for end in ends) if losses and has_several else "",
+        }
+
+    def _append_loss(self, end: Section, loss_type: str) -> Section:
+        """It goes last, since nntrainer gives its outputs in the order of their sections."""
+        if loss_type == "mse":
+            self.add(f"{end.name}_loss", {"type": loss_type, "input_layers": end.name}, [])
+            return self.sections[-1]
+        # A cross entropy's layer takes the place of the softmax or sigmoid.
+        at = self.sections.index(end)
+        end.values = {"type": loss_type, "input_layers": end.values.get("input_layers", self.sections[at - 1].name)}
+        self.sections.append(self.sections.pop(at))
+        return end
 
 
 def _text(value: object) -> str:

@@ -36,7 +36,8 @@ def bin_of(path: Path, ini: Ini) -> Path:
     candidates = [path.parent / ini.model.values.get("save_path", ""), path.with_suffix(".bin")]
     found = list({each.resolve(): each for each in candidates if each.is_file()}.values())
     if len(found) != 1:
-        names = ", ".join(each.name for each in (found or _beside(path, ".bin"))[:4]) or "no .bin"
+        others = ", ".join(each.name for each in _beside(path, ".bin")[:4])
+        names = " and ".join(each.name for each in found) or (f"only {others}" if others else "no .bin")
         raise UsageError(
             f"{path}: expected one .bin that has its name or that its `save_path` names, found {names}. "
             f"Give the .bin as the source, with --arch {path}."

@@ -58,7 +58,7 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     steps = {each.name: iteration for each in blueprint.stored if each.is_trained and iteration}
     findings += [*_state_findings(layout, ini, blueprint, iteration), *training.findings, *gradient_findings(blueprint)]
     checkpoint = Checkpoint(
-        tensors={name: tensors[name] for name in specs},
+        tensors=tensors,
         buffers=frozenset(name for name, spec in specs.items() if spec.is_buffer),
         frozen=blueprint.frozen,
         network=blueprint.network,
@@ -71,7 +71,7 @@ def read(path: Path, hints: Hints) -> Checkpoint:
         origin=origin_of(ini, layout.dialect),
         findings=tuple(findings),
     )
-    return matching.with_network(checkpoint, hints.architecture.network) if hints.architecture else checkpoint
+    return matching.with_network(checkpoint, hints.architecture) if hints.architecture else checkpoint
 
 
 def _pair(path: Path, hints: Hints) -> tuple[Path, Ini, bool]:
@@ -85,7 +85,7 @@ def _pair(path: Path, hints: Hints) -> tuple[Path, Ini, bool]:
     # A network alone does not say in which order nntrainer stored its branches.
     if hints.architecture is None or not matching.is_chain(hints.architecture.network):
         raise pairing.no_ini_error(path)
-    return path, matching.ini_for(hints.architecture.network), True
+    return path, matching.ini_for(hints.architecture.network, [hints.input_shape]), True
 
 
 def _as_release_0_3(ini: Ini) -> None:
@@ -126,9 +126,7 @@ def _follow_marker(
     rate = {key: value for key, value in (section.values if section else {}).items() if "rate" in key or "steps" in key}
     ini.model.values.pop("optimizer", None)
     ini.put(OPTIMIZER, {"type": "adam", **rate})
-    detail = (
-        "the .bin was saved with adam and the .ini does not describe that, so its settings are nntrainer's defaults"
-    )
+    detail = "the .bin was saved with adam and no .ini describes that, so its settings are nntrainer's defaults"
     findings.append(Finding("assumed", "optimizer", f"{detail}; --lr sets the rate"))
 
 
