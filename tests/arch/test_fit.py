@@ -106,9 +106,11 @@ def test_the_tensors_of_a_bidirectional_layer_are_matched_by_role(tmp_path):
     assert findings_of(fitted) == [("assumed", "r")]
 
 
-def test_a_stride_that_contradicts_the_recorded_shapes_is_a_mismatch(tmp_path, cli):
-    yaml = "layers: [conv: {out_channels: 3, kernel: [3, 2], bias: no, padding: [[0, 1], 0]}, batch_norm, relu, max_pool: 2,"
-    yaml += " conv: {out_channels: 5, kernel: [2, 1]}, relu, flatten, dense: 3]"
+def test_padding_that_contradicts_the_recorded_shapes_is_a_mismatch(tmp_path, cli):
+    yaml = """
+        layers: [conv: {out_channels: 3, kernel: [3, 2], bias: no, padding: [[0, 1], 0]}, batch_norm, relu, max_pool: 2,
+                 conv: {out_channels: 5, kernel: [2, 1]}, relu, flatten, dense: 3]
+    """
     found = mismatches(cli, without_sidecar("cnn_bn_adam", tmp_path), "--arch", written(tmp_path, "a.yaml", yaml))
     assert found == [("shape", "input of 02BatchNorm", [3, 6, 5], [3, 7, 5])]
 

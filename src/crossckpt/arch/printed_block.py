@@ -131,7 +131,7 @@ class _Draft:
             return self._assumed(printed, Line("relu", comment="guess: Mlp's default activation, ReLU"))
         if pool := re.fullmatch(r"(max|avg)Pool[123]d", label):
             if window := before and after and pool_window(before, after):
-                detail = f"guess: a kernel and stride of {window['kernel']} with no padding, the simplest that fit the shapes"
+                detail = f"guess: a kernel and stride of {window['kernel']} with no padding, which fit the shapes"
                 return self._assumed(printed, Line(f"{pool[1]}_pool", window, detail))
             self.unknowns.append(f"the window of {label} on line {printed.line}")
             return Line(

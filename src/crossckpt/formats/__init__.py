@@ -57,7 +57,7 @@ def named(text: str) -> tuple[Format, str | None]:
 
 def locate(path: Path) -> Path:
     """The path itself or, where there is nothing of that name, the newest DJL file that has it as its prefix."""
-    return path if os.path.exists(path) else newest_with_prefix(path) or path  # noqa: PTH110 (never raises)
+    return path if os.path.exists(path) else newest_with_prefix(path) or path
 
 
 def of_source(path: Path) -> Format:

@@ -95,6 +95,14 @@ def test_every_layer_that_djl_lacks_is_named(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_open_axis_gets_a_stand_in_size_unless_the_padding_depends_on_it(tmp_path):
+    yaml = "input: [1, any, any]\nlayers: [conv: {out_channels: 2, kernel: 3, %s}, flatten: {expects: [2, 4, 9]}]"
+    params = crossckpt.save(new_run(yaml % "stride: 1"), tmp_path / "m-0000.params").files[0]
+    assert crossckpt.load(params).origin.settings["header"]["inputs"] == [["data0", [1, 1, 6, 11]]]
+    with pytest.raises(UnsupportedError, match="--input-shape"):
+        crossckpt.save(new_run(yaml % "stride: 2, padding: same"), tmp_path / "n-0000.params")
+
+
 def test_stale_companions_are_reported_and_not_used(tmp_path):
     params = crossckpt.save(trained(new_run(), 2)[0], tmp_path / "m-0000.params").files[0]
     params.write_bytes(params.read_bytes()[:-4] + bytes(4))

@@ -106,7 +106,7 @@ def _inputs(
     document: Mapping[str, Any], given: tuple[int, ...] | None, recorded: tuple[int, ...] | None, source: str
 ) -> dict[str, Shape]:
     declared = document.get("inputs", {"input": document["input"]} if "input" in document else {})
-    if not isinstance(declared, dict) or {"input", "inputs"} <= document.keys():
+    if not isinstance(declared, dict) or "" in declared or {"input", "inputs"} <= document.keys():
         raise _Problem("expected either `input: [sizes]` or `inputs: {name: [sizes]}`", document)
     shapes = {name: _shape(sizes) for name, sizes in declared.items()}
     if given and len(shapes) > 1:
@@ -180,6 +180,6 @@ def _index_inputs(nodes: list[Node]) -> set[str]:
 def _outputs(declared: Any, nodes: list[Node]) -> tuple[Output, ...]:
     if declared is None:
         return (Output("output", nodes[-1].name),)
-    if not isinstance(declared, dict) or not _are_names(declared.values()):
+    if not isinstance(declared, dict) or not _are_names([*declared, *declared.values()]):
         raise _Problem("expected `outputs: {name: layer}`", declared)
     return tuple(Output(name, str(layer)) for name, layer in declared.items())

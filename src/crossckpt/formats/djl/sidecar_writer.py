@@ -9,6 +9,7 @@ from crossckpt.core.description import describe
 from crossckpt.core.findings import Finding
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.tensor import Tensor
+from crossckpt.formats.djl.definite_shapes import definite_shapes
 from crossckpt.formats.djl.java_blocks import Inexpressible
 from crossckpt.formats.djl.losses import WrittenLoss, write_loss
 from crossckpt.formats.djl.native import Native
@@ -25,7 +26,6 @@ from crossckpt.formats.djl.sidecar import (
     encode_sidecar,
 )
 from crossckpt.formats.djl.stored import as_stored
-from crossckpt.formats.djl.tree import definite_shapes
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from crossckpt.core.errors import MismatchError
 from crossckpt.core.layers import Activation, Flatten
 from crossckpt.core.network import Network, Node
-from crossckpt.core.shapes import known
+from crossckpt.formats.djl.definite_shapes import definite_shapes
 from crossckpt.formats.djl.java_blocks import (
     Inexpressible,
     JavaBlock,
@@ -16,9 +15,6 @@ from crossckpt.formats.djl.java_blocks import (
     sequential_metadata,
 )
 from crossckpt.formats.djl.records import BARE, SEQUENTIAL, BlockRecord, Sizes
-
-# Tried in turn for an axis that the network leaves open, since DJL records one definite input.
-_STAND_IN_SIZES = (8, 32, 64, 128, 256, 512)
 
 
 @dataclass(frozen=True)
@@ -44,17 +40,6 @@ class _Step:
     node: Node
     row_shape: Sizes
     branches: list[list["_Step"]] = field(default_factory=list)
-
-
-def definite_shapes(network: Network, recorded: Sizes | None) -> dict[str, Sizes]:
-    start = network.inputs[0]
-    stand_ins = [tuple(size or stand_in for size in start.shape) for stand_in in _STAND_IN_SIZES]
-    for shape in [recorded, *stand_ins] if recorded else stand_ins:
-        try:
-            return {name: known(each) or () for name, each in network.shapes({start.name: shape}).items()}
-        except MismatchError:
-            continue
-    raise Inexpressible(f"input {start.name!r}: DJL records a definite shape, so pass --input-shape")
 
 
 def block_tree(network: Network, records: Sequence[BlockRecord] | None = None) -> Tree:
