@@ -32,13 +32,15 @@ class Description(Record, frozen=True, kw_only=True):
 
 
 def describe(checkpoint: Checkpoint) -> Description:
-    frozen = tuple(sorted(checkpoint.frozen))
+    frozen, optimizer = tuple(sorted(checkpoint.frozen)), checkpoint.optimizer
+    # Readers list the step counts in different orders, and equal runs must give equal bytes.
+    optimizer = optimizer and msgspec.structs.replace(optimizer, steps=dict(sorted(optimizer.steps.items())))
     return Description(
         network=checkpoint.network,
         buffers=tuple(sorted(checkpoint.buffers)),
         aliases=dict(checkpoint.aliases),
         training=Training(
-            checkpoint.objective, checkpoint.optimizer, frozen, checkpoint.iteration, checkpoint.epoch, checkpoint.run
+            checkpoint.objective, optimizer, frozen, checkpoint.iteration, checkpoint.epoch, checkpoint.run
         ),
         normalizer=checkpoint.normalizer,
         origin=checkpoint.origin,
