@@ -185,6 +185,7 @@ def test_activations_at_zero_and_far_from_it(layer, function):
         (core.Flatten(), lambda x: x.flatten(1)),
         (core.Reshape((8, 3)), lambda x: x.reshape(-1, 8, 3)),
         (core.Permute((3, 1, 2)), lambda x: x.permute(0, 3, 1, 2)),
+        (core.Permute((1, 2, 3)), lambda x: x),
         (core.Select(2, -1), lambda x: x[:, :, -1]),
         (core.Select(-1, -2), lambda x: x[..., -2]),
         (core.Select(1, 0), lambda x: x[:, 0]),
@@ -273,3 +274,30 @@ def test_joins(kind, branches):
         )
 
     check(Network((Input("input", (5, 2)),), tuple(nodes), (Output("output", "j"),)), rows(5, 2), reference)
+
+
+def test_a_permutation_that_changes_nothing_is_not_taken_for_a_transpose():
+    network = chain((3,), core.Dense(3, 3, bias=False), core.Permute((1,)))
+    check(network, rows(3), lambda x, tensors, _: functional.linear(x, tensors["l0.weight"]))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_depthwise_convolution_leaves_its_neighbours_memory_alone(rank):
+    def window(size):
+        return core.Window((size,) * rank, (1,) * rank, (1,) * rank, ((size // 2, size // 2),) * rank)
+
+    def reference(x, tensors, training):
+        def conv(x, name, **settings):
+            return convolve(rank)(x, tensors[f"{name}.weight"], tensors[f"{name}.bias"], padding="same", **settings)
+
+        statistics = [tensors[f"l1.{role}"] for role in ["running_mean", "running_var", "weight", "bias"]]
+        x = functional.batch_norm(conv(x, "l0"), *statistics, training).relu()
+        x = conv(conv(x, "l3", groups=8), "l4").relu().flatten(2).mean(2)
+        return functional.linear(x, tensors["l7.weight"], tensors["l7.bias"])
+
+    relu, sizes = core.Activation("relu"), (16, 3, 2)[:rank]
+    front = [core.Conv(4, 8, window(3)), core.BatchNorm(8), relu]
+    separable = [core.Conv(8, 8, window(3), groups=8), core.Conv(8, 8, window(1)), relu]
+    check(
+        chain((4, *sizes), *front, *separable, core.GlobalPool("average"), core.Dense(8, 3)), rows(4, *sizes), reference
+    )

@@ -17,8 +17,15 @@ def conv(layer: Conv, site: Site) -> str:
     x = site.x if pads else graph.op("Pad", site.x, _padding(window, site))
     operands = [x, *(site.tensors[role] for role in layer.tensor_specs())]
     settings = _attributes(window, pads) | {"dilations": window.dilation}
-    if not (_trains_in_3d(site) and layer.groups > 1):
+    if site.training is None or layer.groups == 1 or site.rank == 4:
         return graph.op("Conv", *operands, group=layer.groups, **settings)
+    # Outside two dimensions, the gradient of a grouped Conv writes past the end of its buffer.
+    if site.rank == 3:
+        as_images = [graph.op("Unsqueeze", each, graph.ints(3)) for each in operands[:2]]
+        column = Window((*window.kernel, 1), (*window.stride, 1), (*window.dilation, 1), "same")
+        settings = _attributes(column, (*(pads or ()), (0, 0))) | {"dilations": column.dilation}
+        images = graph.op("Conv", *as_images, *operands[2:], group=layer.groups, **settings)
+        return graph.op("Squeeze", images, graph.ints(3))
     parts = [graph.op_with_outputs("Split", layer.groups, each, axis=int(each == x)) for each in operands]
     return graph.op("Concat", *(graph.op("Conv", *group, **settings) for group in zip(*parts, strict=True)), axis=1)
 
@@ -43,17 +50,13 @@ def pool(layer: Pool, site: Site) -> str:
 
 def _average(window: Window, site: Site, x: str) -> str:
     graph = site.graph
-    if not _trains_in_3d(site):
+    if site.training is None or site.rank != 5:
         return graph.op("AveragePool", x, **_attributes(window))
+    # In three dimensions, AveragePool's gradient is silently wrong.
     rows, channels, *_ = site.full_shape
     kernel = graph.constant(np.full((1, 1, *window.kernel), 1 / math.prod(window.kernel)))
     averages = graph.op("Conv", graph.reshape(x, rows * channels, 1, 0, 0, 0), kernel, **_attributes(window))
     return graph.reshape(averages, rows, channels, 0, 0, 0)
-
-
-def _trains_in_3d(site: Site) -> bool:
-    """In three dimensions, onnxruntime's gradients of AveragePool and of a grouped Conv are silently wrong."""
-    return site.training is not None and site.rank == 5
 
 
 def global_pool(layer: GlobalPool, site: Site) -> str:

@@ -15,6 +15,8 @@ def reshape(layer: Reshape, site: Site) -> str:
 
 
 def permute(layer: Permute, site: Site) -> str:
+    if list(layer.axes) == sorted(layer.axes):
+        return site.x  # onnxruntime fuses any Transpose into a matrix product as if it swapped the axes.
     return site.graph.op("Transpose", site.x, perm=[0, *layer.axes])
 
 
@@ -25,7 +27,9 @@ def select(layer: Select, site: Site) -> str:
 
 
 def concat(layer: Concat, site: Site) -> str:
-    return site.graph.op("Concat", *site.inputs, axis=layer.axis % site.rank) if site.inputs[1:] else site.x
+    # Concat's gradient cannot take one value twice.
+    operands = [site.graph.op("Identity", each) if site.inputs.count(each) > 1 else each for each in site.inputs]
+    return site.graph.op("Concat", *operands, axis=layer.axis % site.rank) if operands[1:] else site.x
 
 
 def elementwise(layer: Elementwise, site: Site) -> str:
