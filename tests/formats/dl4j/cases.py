@@ -22,6 +22,7 @@ REFUSED = {
     "lstm": "LSTM",
     "nhwc": "NHWC",
     "schedule_momentum": "momentum",
+    "shared_activation_input": "overwrites",
 }
 # Case -> a word of the `approximated` finding. DL4J's own steps differ from what its configuration says.
 APPROXIMATED = {
@@ -29,10 +30,15 @@ APPROXIMATED = {
     "batchnorm_clipped": "running statistics",
     "depthwise_l2": "bias",
     "dropout": "dropout",
+    "frozen_backprop_dropout": "backward pass",
     "frozen_backprop_l2": "frozen",
+    "frozen_backprop_tanh": "backward pass",
     "frozen_middle_l2": "frozen",
     "loss_layer_minibatch_false": "score",
+    "loss_layer_tanh": "score",
     "separable_l2": "bias",
+    "shared_activation_frozen": "overwrites",
+    "shared_dropout": "in place",
 }
 READABLE = [case for case in ALL if case not in REFUSED]
 EXACT = [case for case in READABLE if case not in APPROXIMATED]

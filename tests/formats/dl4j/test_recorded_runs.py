@@ -109,9 +109,16 @@ def test_a_run_that_will_drift_says_why_and_fails_strict(case, word, cli, tmp_pa
     source = FOLDER / case / "model.zip"
     assert cli("convert", source, tmp_path / "m.crossckpt", "--strict").code == 4
     assert not list(tmp_path.iterdir())
-    (finding,) = cli("convert", source, tmp_path / "m.crossckpt", "--json").json["findings"]
+    finding = cli("convert", source, tmp_path / "m.crossckpt", "--json").json["findings"][0]
     assert finding["kind"] == "approximated"
     assert word in finding["detail"]
+
+
+@pytest.mark.parametrize("case", [case for case in APPROXIMATED if case != "dropout"])
+def test_no_finding_is_a_false_alarm(case, tmp_path):
+    run = Recorded(case)
+    losses, end = resumed(run, tmp_path)
+    assert max(relative_error(losses, run.expected["losses"]), weight_error(run, end)) > 1e-3
 
 
 @pytest.mark.parametrize(("case", "cause"), REFUSED.items())

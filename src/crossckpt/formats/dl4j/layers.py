@@ -167,6 +167,9 @@ def _subsampling(conf: Conf) -> Decoded:
     kind, window = conf.get("poolingType", str), _window(conf)
     if kind not in ("MAX", "AVG") or window.dilation != (1, 1):
         raise NotHandledError(f"{kind} subsampling{' with dilation' * (window.dilation != (1, 1))}")
+    pads = window.pads((None, None)) or ((0, 0), (0, 0))
+    if any(max(pair) >= size for pair, size in zip(pads, window.kernel, strict=True)):
+        raise NotHandledError("subsampling with a window that lies wholly in the padding")
     if kind == "MAX":
         return Decoded((Part(core.Pool("max", window)),))
     return Decoded((Part(core.Pool("average", window, conf.get("avgPoolIncludePadInDivisor", bool, True))),))

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Activation, BatchNorm
+from crossckpt.core.layers import Activation, Dropout, Softmax
 from crossckpt.core.optimizer import Regularization
 from crossckpt.core.tensor import Tensor
+from crossckpt.formats.dl4j.losses import loss_of
 from crossckpt.formats.dl4j.structure import Unit
 from crossckpt.formats.dl4j.training import Parameter, lists_bias_last
 
@@ -13,30 +14,85 @@ _STILL_MOVES = "is frozen here, while DL4J goes on moving it with its regulariza
 _SHIFTED = "DL4J regularizes this layer's bias in place of its last weights; here the weights are regularized"
 _CLIPPED = "DL4J clips the change of the running statistics along with the gradients; here only the gradients are"
 _ELU = "DL4J's gradient of ELU ignores alpha; here the true gradient is used"
-_SCORE = "with miniBatch off DL4J still divides a LossLayer's score by the batch size; here the sum is reported"
+_OVERWRITES = "in DL4J a frozen activation overwrites its input, which another layer reads too; here it does not"
+_DROPS_IN_PLACE = "DL4J drops from this shared input in place, which changes its other readers' gradients; here not"
+_INCONSISTENT = "DL4J's backward pass through this frozen layer does not match its forward pass; here it does"
+_STALE_SCORE = "DL4J computes this LossLayer's score from an input that it has overwritten; the true loss is reported"
+_DIVIDED_SCORE = "with miniBatch off DL4J still divides a LossLayer's score by the batch size; here the sum is reported"
 
 
 def quirk_findings(
     units: list[Unit], parameters: list[Parameter], slots: Mapping[str, Mapping[str, Tensor]], mini_batch: bool
 ) -> list[Finding]:
+    readers = _readers(units)
+    found = [(unit, detail) for unit in units for detail in _of_layer(unit, readers, mini_batch)]
     layers: dict[str, dict[str, None]] = {}
-    for unit, detail in [*_of_layers(units, mini_batch), *_of_parameters(parameters, slots)]:
+    for unit, detail in [*found, *_of_parameters(parameters, slots)]:
         layers.setdefault(detail, {})[unit.vertex.name] = None
     return [Finding("approximated", ", ".join(names), detail) for detail, names in layers.items()]
 
 
-def _of_layers(units: list[Unit], mini_batch: bool) -> Iterator[tuple[Unit, str]]:
+def overwriting_in_inference(units: list[Unit], inputs: list[str], has_workspace: bool) -> Iterator[Unit]:
+    """The activation layers that change a value before another vertex has read it, and so change the outputs.
+
+    In inference they work in place. A workspace gives each reader a copy, except of the network's own inputs.
+    """
+    readers = _readers(units)
     for unit in units:
-        if unit.layer is None or unit.status == "frozen":
-            continue
-        clipped = unit.status == "trained" and unit.layer.get("gradientNormalization", str, "None") != "None"
-        for layer in (part.layer for part in unit.parts):
-            if isinstance(layer, BatchNorm) and clipped:
-                yield unit, _CLIPPED
-            if isinstance(layer, Activation) and layer.kind == "elu" and layer.alpha != 1:
-                yield unit, _ELU
-        if not mini_batch and unit.layer.java_class.endswith(".LossLayer"):
-            yield unit, _SCORE
+        source = unit.vertex.inputs[0]
+        if _activates_in_place(unit) and readers[source][-1] is not unit and (source in inputs or not has_workspace):
+            yield unit
+
+
+def _readers(units: list[Unit]) -> dict[str, list[Unit]]:
+    readers: dict[str, list[Unit]] = {}
+    for unit in units:
+        for name in unit.vertex.inputs:
+            readers.setdefault(name, []).append(unit)
+    return readers
+
+
+def _is(unit: Unit, java_class: str) -> bool:
+    return unit.layer is not None and unit.layer.java_class.endswith(f".{java_class}")
+
+
+def _activations(unit: Unit) -> list[str]:
+    layers = (part.layer for part in unit.parts)
+    kinds = (getattr(layer, "kind", "softmax") for layer in layers if isinstance(layer, Activation | Softmax))
+    return [kind for kind in kinds if kind != "identity"]
+
+
+def _activates_in_place(unit: Unit) -> bool:
+    return _is(unit, "ActivationLayer") and bool(_activations(unit))
+
+
+def _of_layer(unit: Unit, readers: Mapping[str, list[Unit]], mini_batch: bool) -> Iterator[str]:
+    if unit.layer is None:
+        return
+    sharing, layers = readers[unit.vertex.inputs[0]], [part.layer for part in unit.parts]
+    if unit.status in ("frozen", "frozen_with_backprop") and _activates_in_place(unit) and len(sharing) > 1:
+        yield _OVERWRITES
+    if unit.status == "frozen":
+        return
+    if unit.status == "frozen_with_backprop" and (
+        _is(unit, "BatchNormalization")
+        or (unit.layer.has("idropout") and unit.stored)
+        or (_activates_in_place(unit) and _activations(unit) != ["relu"])
+    ):
+        yield _INCONSISTENT
+    if len(sharing) > 1 and sharing[-1] is unit and any(isinstance(layer, Dropout) for layer in layers):
+        yield _DROPS_IN_PLACE
+    clipped = unit.status == "trained" and unit.layer.get("gradientNormalization", str, "None") != "None"
+    if clipped and _is(unit, "BatchNormalization"):
+        yield _CLIPPED
+    if any(isinstance(layer, Activation) and layer.kind == "elu" and layer.alpha != 1 for layer in layers):
+        yield _ELU
+    if _is(unit, "LossLayer") and unit.layer.has("lossFn"):
+        is_fused = _activations(unit) == ["softmax"] and loss_of(unit.layer, "").kind == "cross_entropy"
+        if not is_fused and _activations(unit) not in ([], ["relu"]):
+            yield _STALE_SCORE
+        if not mini_batch:
+            yield _DIVIDED_SCORE
 
 
 def _of_parameters(

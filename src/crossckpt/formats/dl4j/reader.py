@@ -31,7 +31,7 @@ from crossckpt.formats.dl4j.conf import Conf, NotHandledError
 from crossckpt.formats.dl4j.dialects import OLDEST_SUPPORTED, older_release
 from crossckpt.formats.dl4j.losses import loss_of, summed_over_batch
 from crossckpt.formats.dl4j.normalizers import read_normalizer
-from crossckpt.formats.dl4j.quirks import quirk_findings
+from crossckpt.formats.dl4j.quirks import overwriting_in_inference, quirk_findings
 from crossckpt.formats.dl4j.structure import Unit, build_network, decode_unit
 from crossckpt.formats.dl4j.topology import Topology, topology_of
 from crossckpt.formats.dl4j.training import Parameter
@@ -56,7 +56,7 @@ class _Refusals:
     def raise_if_any(self) -> None:
         if self._places:
             lines = [f"  {what}, in {', '.join(places)}" for what, places in self._places.items()]
-            advice = "The DL4J page of the manual lists what is."
+            advice = "docs/dl4j.md in crossckpt's repository lists what is."
             raise UnsupportedError("\n".join([f"{self._path} uses what is not supported:", *lines, advice]))
 
 
@@ -71,15 +71,19 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     units, losses = _decode(root, topology, refusals)
     network = build_network(topology, units)
     mini_batch = topology.settings.get("miniBatch", bool, True)
+    parameters = list(training.parameters_of(units))
+    tensors = _read_tensors(archive, parameters)
     losses = _fitted(losses, network, mini_batch, root, refusals)
+    has_workspace = root.get("inferenceWorkspaceMode", str, "ENABLED") != "NONE"
+    for unit in overwriting_in_inference(units, topology.inputs, has_workspace):
+        with refusals.at(repr(unit.vertex.name)):
+            raise NotHandledError("an ActivationLayer that overwrites, in inference, what a later vertex reads")
     normalizer = {}
     if NORMALIZER in archive.entries:
         with refusals.at(NORMALIZER):
             normalizer = read_normalizer(archive, network)
     refusals.raise_if_any()
 
-    parameters = list(training.parameters_of(units))
-    tensors = _read_tensors(archive, parameters)
     slots, findings = _read_slots(archive, parameters)
     findings += quirk_findings(units, parameters, slots, mini_batch)
     if dropouts := [node.name for node in network.nodes if isinstance(node.layer, Dropout)]:
@@ -157,7 +161,10 @@ def _fitted(losses: list[Loss], network: Network, mini_batch: bool, root: Conf, 
     try:
         shapes = network.shapes()
     except MismatchError as error:
-        raise MismatchError(f"{root.place}: {error}. {CURE}") from None
+        raise UnsupportedError(
+            f"{root.place}: {error}. Broadcasting, and a preprocessor on a value that does not need it, are not "
+            "supported. If DL4J cannot run this network either, save it again."
+        ) from None
     for node in network.nodes:
         with refusals.at(repr(node.name)):
             if isinstance(node.layer, Softmax) and len(shapes[node.name]) != 1:

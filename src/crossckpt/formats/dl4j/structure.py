@@ -43,7 +43,7 @@ def decode_unit(vertex: Vertex) -> Unit:
     else:
         decoded = layers.decode_layer(layer) if layer else Decoded(())
     parts = [layers.decode_preprocessor(vertex.preprocessor)] if vertex.preprocessor else []
-    # Both frozen wrappers run their layer as in inference.
+    # Both frozen wrappers run their layer's forward pass as in inference.
     if layer and decoded.applies_dropout and status == "trained":
         parts += layers.dropout_parts(layer)
     parts += decoded.parts
