@@ -48,6 +48,12 @@ def test_adam_in_place_of_adamw_keeps_the_moments_and_couples_the_decay():
     assert after.optimizer.groups[0].regularization == Regularization(l2=decay) != Regularization()
 
 
+def test_adamw_on_a_run_without_decay_brings_the_default_one():
+    checkpoint = load("mlp_adam", optimizer="adamw")
+    assert {group.regularization.decay for group in checkpoint.optimizer.groups} == {0.01}
+    assert subjects(checkpoint) == [("approximated", "optimizer")]
+
+
 def test_a_rate_replaces_the_schedule_and_keeps_the_state():
     checkpoint = load("schedule_map_adam", lr=0.125)
     assert {group.schedule.rate(count, count) for group in checkpoint.optimizer.groups for count in (0, 99)} == {0.125}

@@ -77,16 +77,21 @@ def with_optimizer(checkpoint: Checkpoint, name: str, rate: float | None) -> Che
     if before is None:
         schedule = template.schedule if rate is None else Constant(_checked_rate(rate))
         rate_note = f", at the default rate of {schedule.rate(0, 0):g} (--lr sets it)" if rate is None else ""
-        detail = f"the source has none, so {name} (--optimizer sets it) starts fresh{rate_note}"
+        detail = f"the checkpoint holds none, so {name} (--optimizer sets it) starts fresh{rate_note}"
         group = replace(template, parameters=checkpoint.trainable, schedule=schedule)
         return _changed(checkpoint, [Finding("assumed", "optimizer", detail)], optimizer=Optimizer((group,)))
 
     # To PyTorch, SGD is one optimizer, with or without momentum.
-    takes_momentum = checkpoint.origin.format == "pytorch" and template.rule_name == "sgd"
+    from_pytorch = checkpoint.origin.format == "pytorch"
+    takes_momentum = from_pytorch and template.rule_name == "sgd"
     groups = tuple(
         group if takes_momentum and isinstance(group.rule, Momentum) else _following(group, template)
         for group in before.groups
     )
+    # PyTorch's AdamW may have been built with no decay; elsewhere, asking for AdamW asks for one.
+    if not any(group.regularization.decay for group in groups) and not (from_pytorch and groups == before.groups):
+        decay = template.regularization.decay
+        groups = tuple(replace(group, regularization=replace(group.regularization, decay=decay)) for group in groups)
     if groups == before.groups:
         return checkpoint
     pairs = zip(before.groups, groups, strict=True)
@@ -102,10 +107,18 @@ def with_optimizer(checkpoint: Checkpoint, name: str, rate: float | None) -> Che
     )
 
 
+def with_default_optimizer(checkpoint: Checkpoint, rate: float | None = None) -> Checkpoint:
+    """Adam, unless the source had an optimizer that could not be read. What replaces that is for the user to say."""
+    for finding in checkpoint.findings:
+        if (finding.kind, finding.subject) == ("dropped", "optimizer"):
+            raise UsageError(f"The source's optimizer is dropped: {finding.detail}. Pass --optimizer to start another.")
+    return with_optimizer(checkpoint, "adam", rate)
+
+
 def with_rate(checkpoint: Checkpoint, rate: float) -> Checkpoint:
     before, schedule = checkpoint.optimizer, Constant(_checked_rate(rate))
     if before is None:
-        return with_optimizer(checkpoint, "adam", rate)
+        return with_default_optimizer(checkpoint, rate)
     if all(group.schedule == schedule for group in before.groups):
         return checkpoint
     finding = Finding("approximated", "learning rate", f"--lr {rate:g} replaces the source's rates and schedules")

@@ -62,7 +62,7 @@ class Trainer:
         start.require_network("Training")
         if start.objective is None:
             raise UsageError("The source does not say which loss it was trained with. Pass --loss.")
-        self._adopt(start if start.optimizer else overrides.with_optimizer(start, "adam", None), fresh_optimizer)
+        self._adopt(start if start.optimizer else overrides.with_default_optimizer(start), fresh_optimizer)
 
     @property
     def iteration(self) -> int:

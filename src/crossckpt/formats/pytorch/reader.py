@@ -69,8 +69,11 @@ def _read(contents: Contents, embedded: Embedded | None, hints: Hints) -> Checkp
     frozen = _frozen(state, weights, None if hints.architecture and _generated_script(hints.arch) else written)
     all_frozen = frozen | (outline.frozen if outline else frozenset())
     findings += [*state.findings, *counters.findings]
-    if not written or counters.iteration != written.iteration:
-        findings += _never_updated(state, all_frozen, outline)
+    has_stepped = not written or counters.iteration != written.iteration
+    if has_stepped and (idle := _never_updated(state, all_frozen, outline)):
+        detail = "in the optimizer but never updated, so taken as frozen; requires_grad=False in --arch confirms it"
+        findings.append(Finding("assumed", listed(idle), f"{detail}. If just unfrozen, save again after one step"))
+        frozen, all_frozen = frozen.union(idle), all_frozen.union(idle)
     if not embedded:
         findings += _untraced_script(hints.arch)
 
@@ -147,12 +150,10 @@ def _frozen(state: OptimizerState, weights: Weights, written: Training | None) -
     return was_frozen - thawed | frozenset(weights.parameters).difference(state.optimizer.group_by_parameter())
 
 
-def _never_updated(state: OptimizerState, frozen: frozenset[str], outline: Outline | None) -> Iterator[Finding]:
+def _never_updated(state: OptimizerState, frozen: frozenset[str], outline: Outline | None) -> list[str]:
+    """Parameters that the network uses and that got no gradient while others did. Only freezing explains that."""
     used = outline.used if outline else None
-    idle = [name for name in state.stateless if name not in frozen and (used is None or name in used)]
-    if idle and state.slots:
-        detail = "in the optimizer but never updated, and taken as trainable from here on"
-        yield Finding("assumed", listed(idle), f"{detail}. If frozen, set requires_grad=False in the --arch module")
+    return [name for name in state.stateless if state.slots and name not in frozen and (used is None or name in used)]
 
 
 def _generated_script(arch: str | None) -> Path | None:
