@@ -1,5 +1,6 @@
 """The commands, as functions."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,12 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from crossckpt import arch
-from crossckpt.core.errors import DivergedError, UsageError
+from crossckpt.core.errors import CrossckptError, DivergedError, UsageError
 from crossckpt.core.findings import Finding, require_exact
 from crossckpt.engine import Device
 from crossckpt.loading import PathLike, SourceOptions, load_with_format
 from crossckpt.saving import SaveResult, plan_save, save
+from crossckpt.train.destination import Destination
 from crossckpt.train.metrics import metrics_log
 from crossckpt.train.signals import on_interrupt
 from crossckpt.train.sources import Data, read_data
@@ -50,7 +52,7 @@ def convert(
 ) -> ConvertResult:
     """Read one format and write another. With `strict`, anything short of exact raises UnsupportedError."""
     checkpoint, source_format = load_with_format(source, options)
-    if Path(destination).exists() and Path(destination).resolve() == Path(source).resolve():
+    if os.path.realpath(destination) == os.path.realpath(source):
         raise UsageError(f"{destination} is the source itself. Choose another destination.")
     if strict:
         require_exact([*checkpoint.findings, *plan_save(checkpoint, Path(destination), target_format)[1].findings])
@@ -80,38 +82,33 @@ def resume_train(
 ) -> TrainResult:
     """Train on from `source`, and save to `out`.
 
-    Ctrl-C or SIGTERM finishes the step, saves and returns. A loss that is not finite saves the last good state and
-    raises DivergedError.
+    Ctrl-C or SIGTERM finishes the step, saves and returns. Any failure in mid-run saves the last good state before it
+    is raised; for a loss that is not finite, that is DivergedError.
     """
     if save_every is not None and save_every < 1:
         raise UsageError(f"--save-every: expected a positive number of steps, found {save_every}.")
+    if metrics and Path(metrics).resolve().is_relative_to(Path(out).resolve()):
+        raise UsageError(f"--metrics: expected a file outside {out}, which is replaced as a whole, found {metrics}.")
     arrays = read_data(data)
     if arch.is_torch_module(options.get("arch") or "") and not options.get("input_shape") and "x" in arrays.arrays:
         options["input_shape"] = arrays.arrays["x"].shape[1:]
     trainer = Trainer(source, device=device, fresh_optimizer=fresh_optimizer, **options)
-    # A destination that will be refused must not cost the training.
-    plan_save(trainer.checkpoint, Path(out), target_format)[1].output.check(force=force)
+    destination = Destination(trainer, Path(out), target_format, force)
     first_iteration, interrupted = trainer.iteration, False
-    saves: dict[int, SaveResult] = {}
-
-    def save_once() -> SaveResult:
-        if trainer.iteration not in saves:
-            saves[trainer.iteration] = trainer.save(out, target_format=target_format, force=force or bool(saves))
-        return saves[trainer.iteration]
 
     def interrupt() -> None:
         nonlocal interrupted
         interrupted = True
         trainer.stop()
 
-    with on_interrupt(interrupt), metrics_log(Path(metrics) if metrics else None, restart=force) as record:
+    with on_interrupt(interrupt), metrics_log(Path(metrics) if metrics else None, rewind=force) as record:
 
         def after_step(step: Step) -> None:
             record(step)
             if on_step:
                 on_step(step)
             if save_every and (step.iteration - first_iteration) % save_every == 0:
-                save_once()
+                destination.save()
 
         try:
             losses = trainer.train(
@@ -123,10 +120,14 @@ def resume_train(
                 seed=seed,
                 on_step=after_step,
             )
-        except DivergedError as error:
-            save_once()
-            raise DivergedError(f"{error} {out} holds the last good state, at iteration {trainer.iteration}.") from None
-        saved = save_once()
+            saved = destination.save()
+        except Exception as error:
+            # A copy of the source is no reason to replace an earlier result.
+            if trainer.iteration != first_iteration or (isinstance(error, DivergedError) and not os.path.lexists(out)):
+                outcome = destination.rescue()
+                if isinstance(error, CrossckptError):
+                    error.args = (f"{error} {outcome}",)
+            raise
     findings = tuple(dict.fromkeys([*trainer.findings, *saved.findings]))
     loss = losses[-1] if losses else None
     return TrainResult(len(losses), trainer.iteration, trainer.epoch, loss, device, interrupted, saved.files, findings)

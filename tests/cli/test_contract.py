@@ -77,6 +77,12 @@ def test_a_bug_is_a_message_and_not_a_traceback(cli, monkeypatch):
     assert (outcome.code, outcome.json["error"]["kind"]) == (70, "internal")
 
 
+@pytest.mark.parametrize(("length", "code"), [(240, 0), (300, 5)])
+def test_a_destination_may_have_any_name_that_the_file_system_takes(length, code, cli, tmp_path):
+    for _ in range(2):
+        assert cli("convert", ZIP, tmp_path / f"{'m' * length}.crossckpt", "--force").code == code
+
+
 def test_version(cli):
     assert cli("--version").stdout == f"crossckpt {crossckpt.__version__}\n"
 

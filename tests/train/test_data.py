@@ -5,6 +5,7 @@ import pytest
 
 import crossckpt
 from crossckpt.core import layers as core
+from crossckpt.core.normalizer import Standardize
 from tests.builders import chain, checkpoint_of
 from tests.support import FIXTURES
 
@@ -87,3 +88,17 @@ def test_a_damaged_data_file_gets_an_error_or_the_same_result(tmp_path):
         except (crossckpt.UnreadableError, crossckpt.MismatchError):
             refused += 1
     assert refused > 30
+
+
+def test_a_normalizer_by_channel_takes_images_where_the_network_takes_them_flat():
+    network = chain((6,), core.Reshape((2, 3)), core.Dense(3, 1))
+    images, y = np.random.default_rng(0).normal(size=(4, 2, 3)), np.ones((4, 2, 1))
+    scaled = checkpoint_of(network, normalizer={"input": Standardize((1.0, -8.0), (2.0, 4.0))})
+    found = crossckpt.Trainer(scaled).train({"x": images * [[2], [4]] + [[1], [-8]], "y": y})
+    assert found == pytest.approx(crossckpt.Trainer(checkpoint_of(network)).train({"x": images, "y": y}))
+
+
+def test_whole_numbers_are_not_taken_for_classes_in_a_regression():
+    trainer = crossckpt.Trainer(checkpoint_of(chain((2,), core.Dense(2, 3))))
+    with pytest.raises(crossckpt.MismatchError, match=r"expected rows of \[3\]"):
+        trainer.train({"x": np.ones((4, 2)), "y": [0, 1, 2, 1]})

@@ -125,6 +125,47 @@ def test_metrics_never_overwrite_another_kind_of_file(tmp_path):
     assert folder_bytes(tmp_path) == {"notes.txt": b"mine"}
 
 
+def test_metrics_inside_the_destination_are_refused(tmp_path):
+    with pytest.raises(crossckpt.UsageError, match="--metrics"):
+        crossckpt.resume_train(ZIP, DATA, tmp_path / "m.crossckpt", metrics=tmp_path / "m.crossckpt/log.jsonl")
+    assert not list(tmp_path.iterdir())
+
+
+def test_force_keeps_the_metrics_that_led_to_the_source(tmp_path):
+    def train(source, out, steps):
+        crossckpt.resume_train(source, DATA, tmp_path / out, steps=steps, metrics=tmp_path / "m.jsonl", force=True)
+
+    train(ZIP, "a.crossckpt", 3)
+    train(tmp_path / "a.crossckpt", "abandoned.crossckpt", 5)
+    train(tmp_path / "a.crossckpt", "a.crossckpt", 2)
+    logged = [json.loads(line)["iteration"] for line in (tmp_path / "m.jsonl").read_text().splitlines()]
+    assert logged == [crossckpt.load(ZIP).iteration + step for step in range(1, 6)]
+
+
+def test_any_failure_in_mid_run_saves_the_steps_taken(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        crossckpt.resume_train(
+            ZIP, DATA, tmp_path / "m.crossckpt", steps=9, on_step=lambda step: 1 / (step.remaining - 5)
+        )
+    assert crossckpt.load(tmp_path / "m.crossckpt").iteration == crossckpt.load(ZIP).iteration + 4
+
+
+def test_a_destination_taken_in_mid_run_sends_the_result_beside_it(tmp_path):
+    out, last = tmp_path / "m.crossckpt", crossckpt.load(ZIP).iteration + 3
+    with pytest.raises(crossckpt.UsageError, match=f"rescued-{last}"):
+        crossckpt.resume_train(ZIP, DATA, out, steps=3, on_step=lambda step: out.write_text("mine"))
+    assert out.read_text() == "mine"
+    assert crossckpt.load(tmp_path / f"m.crossckpt.rescued-{last}.crossckpt").iteration == last
+
+
+def test_a_run_that_fails_at_once_leaves_an_earlier_result_alone(tmp_path):
+    crossckpt.resume_train(ZIP, DATA, tmp_path / "m.crossckpt", steps=3)
+    before, data = folder_bytes(tmp_path / "m.crossckpt"), np.load(DATA)
+    with pytest.raises(crossckpt.DivergedError):
+        crossckpt.resume_train(ZIP, {"x": data["x"] * np.nan, "y": data["y"]}, tmp_path / "m.crossckpt", force=True)
+    assert folder_bytes(tmp_path / "m.crossckpt") == before
+
+
 def test_cuda_is_refused_rather_than_replaced_by_the_cpu(cli, tmp_path):
     assert cli("resume-train", ZIP, "--data", DATA, "--out", tmp_path / "m.crossckpt", "--device", "cuda").code == 5
     assert not list(tmp_path.iterdir())

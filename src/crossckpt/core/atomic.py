@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,7 @@ class FileOutput:
 
     def check(self, *, force: bool) -> None:
         """Raise now what `write` would raise about the destination."""
-        if self.path.is_dir():
+        if os.path.isdir(self.path):
             raise UsageError(f"{self.path}: expected a file name, found a folder. Choose another destination.")
         _require_free(self.path, force=force)
         for companion in self.companions:
@@ -107,7 +108,7 @@ class FolderOutput:
 
 def recovered(path: Path) -> Path:
     """The path to read: the previous folder, if a replacement was killed between its two renames."""
-    return _aside(path) if not path.exists() and _aside(path).is_dir() else path
+    return _aside(path) if not os.path.exists(path) and os.path.isdir(_aside(path)) else path
 
 
 def _require_free(path: Path, *, force: bool) -> None:
@@ -116,7 +117,7 @@ def _require_free(path: Path, *, force: bool) -> None:
 
 
 def _require_writable(path: Path) -> None:
-    folder = next(each for each in path.absolute().parents if each.exists())
+    folder = next(each for each in path.absolute().parents if os.path.exists(each))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise MachineError(
             f"{path}: expected {folder} to be a folder that you may write in. Choose another destination."
@@ -138,13 +139,18 @@ def _needs_writing(companion: Companion, force: bool) -> bool:
     return True
 
 
+def _short_name(path: Path) -> str:
+    """Leaves room for a suffix within the longest name that a file system takes."""
+    return path.name if len(path.name) <= 48 else f"{path.name[:40]}{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
 def _aside(path: Path) -> Path:
-    return path.parent / f".{path.name}{_ASIDE_SUFFIX}"
+    return path.parent / f".{_short_name(path)}{_ASIDE_SUFFIX}"
 
 
 @contextlib.contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
-    prefix = f".{path.name[:64]}{_SCRATCH_MARK}"
+    prefix = f".{_short_name(path)}{_SCRATCH_MARK}"
     try:
         with contextlib.ExitStack() as stack:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,9 +6,9 @@ import numpy as np
 import xxhash
 
 from crossckpt.core.errors import Mismatch, MismatchError
-from crossckpt.core.layers import Embedding, Flatten, Reshape
+from crossckpt.core.layers import Activation, Embedding, Flatten, Layer, Reshape, Softmax
 from crossckpt.core.network import Input, Network
-from crossckpt.core.normalizer import Normalizer
+from crossckpt.core.normalizer import Normalizer, Scaling
 from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.shapes import Shape, ShapeError, known, position, show
 from crossckpt.core.tensor import Array, raw_bytes
@@ -17,7 +17,6 @@ from crossckpt.train.sources import NamedArrays
 
 class Dataset:
     def __init__(self, data: NamedArrays, network: Network, objective: Objective, normalizer: Normalizer) -> None:
-        self._normalizer = normalizer
         self._arrays: dict[str, Array] = {}
         # Labels given as class indices become one-hot a batch at a time: output name -> (class axis, classes).
         self._indexed: dict[str, tuple[int, int]] = {}
@@ -29,8 +28,13 @@ class Dataset:
                 self._row_shapes[each.name] = self._arrays[each.name].shape[1:]
             shapes = network.shapes(self._row_shapes)
             for loss in objective.losses:
-                self._add_labels(found[loss.output], loss, shapes[network.node_of(loss.output).name])
-            self._check_normalizer()
+                node = network.node_of(loss.output)
+                self._add_labels(found[loss.output], loss, shapes[node.name], node.layer)
+            self._scalings = {
+                name: (scaling, self._shape_to_scale(name, scaling, found[name].shape[1:]))
+                for name, scaling in normalizer.items()
+                if name in found
+            }
         except MismatchError as error:
             raise MismatchError(f"{data.title} does not fit the model: {error}.", error.mismatches) from None
         self.rows = len(next(iter(self._arrays.values())))
@@ -54,12 +58,11 @@ class Dataset:
         batch = {name: array[rows] for name, array in self._arrays.items()}
         for name, (axis, classes) in self._indexed.items():
             batch[name] = np.moveaxis(batch[name][..., None] == np.arange(classes), -1, axis)
-        for name, scaling in self._normalizer.items():
-            if name in batch:
-                batch[name] = scaling.apply(batch[name])
+        for name, (scaling, shape) in self._scalings.items():
+            batch[name] = scaling.apply(batch[name].reshape(-1, *shape)).reshape(batch[name].shape)
         return batch
 
-    def _add_labels(self, labels: Array, loss: Loss, shape: Shape) -> None:
+    def _add_labels(self, labels: Array, loss: Loss, shape: Shape, last_layer: Layer) -> None:
         sizes = known(shape)
         assert sizes is not None
         what = f"the labels of {loss.output!r}"
@@ -77,7 +80,9 @@ class Dataset:
         if _squeezed(labels.shape[1:]) == _squeezed(sizes):
             self._arrays[loss.output] = labels.reshape(len(labels), *sizes)
             return
-        may_be_indices = classes > 1 and (loss.kind == "cross_entropy" or labels.dtype.kind in "iu")
+        # For a regression, one column of whole numbers is more likely the wrong array than classes.
+        classifies = loss.kind.endswith("cross_entropy") or last_layer in (Softmax(1), Softmax(), Activation("sigmoid"))
+        may_be_indices = classes > 1 and classifies and (loss.kind == "cross_entropy" or labels.dtype.kind in "iu")
         without_classes = tuple(size for index, size in enumerate(sizes) if index != axis)
         if axis is None or not may_be_indices or _squeezed(labels.shape[1:]) != _squeezed(without_classes):
             alternative = " or class indices" if loss.kind == "cross_entropy" else ""
@@ -88,11 +93,14 @@ class Dataset:
         self._arrays[loss.output] = _indices(labels, classes, what).reshape(len(labels), *without_classes)
         self._indexed[loss.output] = (axis + 1, classes)
 
-    def _check_normalizer(self) -> None:
-        for name, scaling in self._normalizer.items():
-            columns, shape = scaling.terms()[0].size, self._row_shapes.get(name)
-            if shape is not None and columns != 1 and shape[:1] != (columns,):
-                raise MismatchError(f"the normalizer of {name!r} has {columns} columns, found rows of {show(shape)}")
+    def _shape_to_scale(self, name: str, scaling: Scaling, given: tuple[int, ...]) -> tuple[int, ...]:
+        """Statistics for each channel need the images as they were given, even if the network takes them flat."""
+        columns, shape = scaling.terms()[0].size, self._row_shapes[name]
+        if columns == 1 or shape[:1] == (columns,):
+            return shape
+        if given[:1] == (columns,) and np.prod(given) == np.prod(shape):
+            return given
+        raise MismatchError(f"the normalizer of {name!r} has {columns} columns, found rows of {show(given)}")
 
 
 def _pick(data: NamedArrays, inputs: list[str], outputs: list[str]) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,8 +14,11 @@ _LINE_START = b'{"iteration"'
 
 
 @contextlib.contextmanager
-def metrics_log(path: Path | None, *, restart: bool) -> Iterator[Callable[[Step], None]]:
-    """Continues an earlier log unless `restart`. The file is not touched before the first step has succeeded."""
+def metrics_log(path: Path | None, *, rewind: bool) -> Iterator[Callable[[Step], None]]:
+    """Continues an earlier log; `rewind` first drops its lines from the first new step on.
+
+    The file is not touched before that step has succeeded.
+    """
     if path and (path.is_dir() or first_bytes(path, len(_LINE_START)) not in (b"", _LINE_START)):
         raise UsageError(f"{path}: expected a new file or an earlier metrics file, found another. Choose another name.")
     with contextlib.ExitStack() as stack:
@@ -28,7 +32,9 @@ def metrics_log(path: Path | None, *, restart: bool) -> Iterator[Callable[[Step]
             try:
                 if stream is None:
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    stream = stack.enter_context(path.open("wb" if restart else "ab", buffering=0))
+                    stream = stack.enter_context(path.open("ab", buffering=0))
+                    if rewind:
+                        stream.truncate(_length_before(path, step.iteration))
                 stream.write(line.encode() + b"\n")
             except OSError as error:
                 raise MachineError(
@@ -36,3 +42,14 @@ def metrics_log(path: Path | None, *, restart: bool) -> Iterator[Callable[[Step]
                 ) from error
 
         yield record
+
+
+def _length_before(path: Path, iteration: int) -> int:
+    length = 0
+    with path.open("rb") as lines:
+        for line in lines:
+            logged = re.match(re.escape(_LINE_START) + rb": (\d+),.*\n", line)
+            if logged is None or int(logged[1]) >= iteration:
+                break
+            length += len(line)
+    return length
