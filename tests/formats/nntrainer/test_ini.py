@@ -146,6 +146,11 @@ def test_a_backbone_is_spliced_in_and_its_section_decides_what_trains(key, froze
         ("type = batch_normalization\ninput_layers = in", ["x"]),
         ("type = activation\nactivation = swish\ninput_layers = in", []),
         ("type = dropout\ndropout_rate = 0.5", ["x"]),
+        ("type = activation\nactivation = swish\n[Model]\nmemory_optimization = false", []),
+        ("type = activation\nactivation = elu\n[Model]\nmemory_optimization = false", ["x"]),
+        ("type = activation\nactivation = gelu", ["x"]),
+        ("type = activation\nactivation = relu\nflatten = true\n[y]\ntype = batch_normalization", ["x"]),
+        ("type = batch_normalization\nactivation = relu", []),
     ],
 )
 def test_a_step_that_nntrainer_would_take_differently_is_reported(layers, subjects, tmp_path):

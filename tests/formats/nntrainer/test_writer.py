@@ -188,6 +188,14 @@ def test_a_schedule_gives_the_same_rates_or_is_reported(schedule, release, exact
     np.testing.assert_allclose(*rates, rtol=1e-8)
 
 
+@pytest.mark.parametrize(("target", "setting"), [("nntrainer", "false"), ("nntrainer@0.5", None)])
+def test_memory_optimization_is_off_where_it_would_spoil_a_gradient(target, setting, tmp_path):
+    network = chain((5,), core.Dense(5, 4), core.Activation("relu"), core.BatchNorm(4, unbiased=False))
+    assert inexact(crossckpt.save(checkpoint_of(network), tmp_path / "m.bin", target_format=target)) == []
+    assert sections(tmp_path / "m.ini")["Model"].get("memory_optimization") == setting
+    assert crossckpt.load(tmp_path / "m.bin", source_format=target).findings == ()
+
+
 def test_release_0_3_gets_weights_and_counters_and_only_what_it_has(tmp_path):
     result = crossckpt.save(CASE.load(), tmp_path / "m.bin", target_format="nntrainer@0.3")
     assert (tmp_path / "m.bin").read_bytes() == CASE.bytes_of()[: CASE.offset_of("marker")] + CASE.bytes_of()[-8:]

@@ -19,7 +19,8 @@ from crossckpt.formats.nntrainer.decode_training import optimizer_section, optim
 from crossckpt.formats.nntrainer.encode_loss import encode_loss
 from crossckpt.formats.nntrainer.encode_network import encode_network, fixed_shapes
 from crossckpt.formats.nntrainer.encode_training import Target, encode_training
-from crossckpt.formats.nntrainer.ini import MODEL, RESERVED, SCHEDULER, Ini
+from crossckpt.formats.nntrainer.gradients import overwritten
+from crossckpt.formats.nntrainer.ini import MODEL, OPTIMIZER, RESERVED, SCHEDULER, Ini
 from crossckpt.formats.nntrainer.origin import recall
 from crossckpt.formats.nntrainer.releases import V0_3, V0_5, V0_6, Release
 from crossckpt.formats.nntrainer.section import Note, Section, as_dims
@@ -68,6 +69,10 @@ def draft_for(checkpoint: Checkpoint, named: Release | None) -> Draft:
         uses_adamw=own_type == "adamw" and draft.release == V0_6,
     )
     draft.findings += encode_training(draft.ini, draft.blueprint, checkpoint, target)
+    if draft.own_dialect is None and draft.ini.find(OPTIMIZER) and (layers := overwritten(draft.blueprint, named)):
+        draft.ini.model.values["memory_optimization"] = "false"
+        detail = "the .ini has memory_optimization = false, which costs memory and keeps nntrainer's gradient right"
+        draft.findings.append(Finding("interface", ", ".join(layers), detail))
     if not keeps_dialect or named or optimizer_type(draft.ini) != own_type:
         is_adam = optimizer_type(draft.ini) == "adam"
         draft.own_dialect = Dialect("adam" if is_adam else "none", is_adam, clipped=True) if is_clipped else None

@@ -36,7 +36,8 @@ def recognizes(path: Path) -> bool:
 def read(path: Path, hints: Hints) -> Checkpoint:
     path, ini, is_named = _pair(path, hints)
     findings = [*set_input_shape(ini, None if hints.architecture else hints.input_shape)]
-    if hints.release and releases.parse(hints.release) == releases.V0_3:
+    release = releases.parse(hints.release) if hints.release else None
+    if release == releases.V0_3:
         _as_release_0_3(ini)
     if hints.architecture:
         matching.name_tensors(ini, hints.architecture)
@@ -56,7 +57,11 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     training, specs = training_of(ini, blueprint), blueprint.network.tensor_specs()
     # nntrainer has one counter for all parameters.
     steps = {each.name: iteration for each in blueprint.stored if each.is_trained and iteration}
-    findings += [*_state_findings(layout, ini, blueprint, iteration), *training.findings, *gradient_findings(blueprint)]
+    findings += [
+        *_state_findings(layout, ini, blueprint, iteration),
+        *training.findings,
+        *gradient_findings(ini, blueprint, release),
+    ]
     checkpoint = Checkpoint(
         tensors=tensors,
         buffers=frozenset(name for name, spec in specs.items() if spec.is_buffer),

@@ -9,23 +9,15 @@ from crossckpt.formats.nntrainer.section import Section, suggestion
 
 # The keys that move memory or name a data type. Releases disagree on them, and their defaults are all that we read.
 MODEL_RELEASE_KEYS = [
-    "memory_optimization",
-    "memory_swap",
-    "memory_swap_path",
-    "memory_swap_lookahead",
-    "fsu",
-    "fsu_path",
-    "fsu_lookahead",
-    "model_tensor_type",
-    "tensor_format",
-    "loss_scale",
-]
+    "memory_swap", "memory_swap_path", "memory_swap_lookahead", "fsu", "fsu_path", "fsu_lookahead", "model_tensor_type",
+    "tensor_format", "loss_scale",
+]  # fmt: skip
 LAYER_RELEASE_KEYS = ["packed", "weight_dtype", "loss_scale", "engine", "print", "start_dimension", "end_dimension"]
 OLD_STYLE_KEYS = ["optimizer", "learning_rate", "decay_rate", "decay_steps", "beta1", "beta2", "epsilon"]
 
 _MODEL_KEYS = {
     "type", "batch_size", "epochs", "continue_train", "loss", "save_path", "save_best_path", "clip_grad_by_norm",
-    "input_layers", "label_layers", *OLD_STYLE_KEYS, *MODEL_RELEASE_KEYS,
+    "input_layers", "label_layers", "memory_optimization", *OLD_STYLE_KEYS, *MODEL_RELEASE_KEYS,
 }  # fmt: skip
 _LAYER_KEYS = {
     "type", "name", "input_layers", "input_shape", "activation", "flatten", "trainable", "distribute", "shared_from",

@@ -35,7 +35,8 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
             f"Expected counters below {binary.COUNTER_LIMIT}, which can be told from weights in a .bin, found epoch "
             f"{checkpoint.epoch} and iteration {checkpoint.iteration}. Write a bundle."
         )
-    draft = draft_for(checkpoint, releases.parse(release) if release else None)
+    named = releases.parse(release) if release else None
+    draft = draft_for(checkpoint, named)
     layout = binary.file_map(draft.ini, draft.blueprint.stored, _dialect(checkpoint, draft))
 
     def encoded(piece: Piece) -> memoryview:
@@ -49,7 +50,11 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
         if layout.dialect.counters:
             stream.write(np.array([checkpoint.epoch, checkpoint.iteration], "<u4").tobytes())
 
-    findings = [*draft.findings, *gradient_findings(draft.blueprint), *_state_findings(checkpoint, draft, layout)]
+    findings = [
+        *draft.findings,
+        *gradient_findings(draft.ini, draft.blueprint, named),
+        *_state_findings(checkpoint, draft, layout),
+    ]
     findings += _make_resumable(checkpoint, draft, path)
     stamp = Stamp(checkpoint.iteration, pairing.checksum(map(encoded, layout.weights)))
     draft.ini.model.note = replace(draft.ini.model.note, stamp=stamp)
