@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
+from msgspec.structs import replace
 from typing_extensions import Unpack
 
 from crossckpt import arch, formats, overrides
@@ -69,9 +70,10 @@ def _with_network(path: Path, source_format: formats.Format, hints: Hints) -> Ch
     spec, shape = hints.arch, hints.input_shape
     if source_format.name == "nntrainer" and (spec is None or arch.is_nntrainer_ini(spec)):
         # Its weights cannot be decoded without the .ini, so its reader takes both hints itself.
-        return source_format.reader().read(path, hints)
+        return _with_departures(source_format.reader().read(path, hints))
     architecture = arch.resolve(spec, shape) if spec and source_format.reads_with_architecture else None
     checkpoint = source_format.reader().read(path, dataclasses.replace(hints, architecture=architecture))
+    checkpoint = _with_departures(checkpoint)
     try:
         if not spec:
             return overrides.with_input_shape(checkpoint, shape) if shape else checkpoint
@@ -79,3 +81,10 @@ def _with_network(path: Path, source_format: formats.Format, hints: Hints) -> Ch
         return fitted if checkpoint.network else checked_against_source(fitted, path, source_format.name)
     except MismatchError as error:
         raise MismatchError(f"{path}: {error}", error.mismatches) from None
+
+
+def _with_departures(checkpoint: Checkpoint) -> Checkpoint:
+    """Whoever is handed a converted run must hear of a drift too, and not only the one who converted it."""
+    findings = tuple(dict.fromkeys([*checkpoint.origin.departures, *checkpoint.findings]))
+    origin = replace(checkpoint.origin, departures=tuple(each for each in findings if each.kind == "approximated"))
+    return dataclasses.replace(checkpoint, findings=findings, origin=origin)

@@ -19,6 +19,7 @@ from crossckpt.core.tensor import Tensor
 class Origin(Record, frozen=True):
     """The framework that the run came from, and its own settings as JSON data. Never a copy of the tensors.
 
+    departures: how training here differs from the source's. They are reported again whenever the run is read.
     arch_advice: for a source with no network, what its reader can suggest for --arch.
     has_module_names: the tensors are named as a PyTorch module names them, though the file is another framework's.
     """
@@ -27,6 +28,7 @@ class Origin(Record, frozen=True):
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
     arch_advice: str = ""
     has_module_names: bool = False
+    departures: tuple[Finding, ...] = ()
 
 
 class DataPosition(Record, frozen=True):
@@ -55,7 +57,7 @@ class Checkpoint:
     frozen: the parameters that training leaves alone, whether or not an optimizer group lists them.
     slots: optimizer state, by parameter and then by slot.
     iteration, epoch: completed steps and completed passes over the data.
-    findings: what reading it approximated, dropped or assumed. They are not stored.
+    findings: what reading it approximated, dropped or assumed. Only `origin.departures` is stored.
     """
 
     tensors: Mapping[str, Tensor] = field(repr=False)

@@ -112,6 +112,7 @@ def test_a_run_that_will_drift_says_why_and_fails_strict(case, word, cli, tmp_pa
     finding = cli("convert", source, tmp_path / "m.crossckpt", "--json").json["findings"][0]
     assert finding["kind"] == "approximated"
     assert word in finding["detail"]
+    assert finding in cli("inspect", tmp_path / "m.crossckpt", "--json").json["findings"]
 
 
 @pytest.mark.parametrize("case", [case for case in APPROXIMATED if case != "dropout"])
