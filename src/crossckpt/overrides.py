@@ -15,7 +15,7 @@ from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.optimizer import Group, Momentum, Optimizer
 from crossckpt.core.schedules import Constant
-from crossckpt.core.shapes import ShapeError, agree
+from crossckpt.core.shapes import ShapeError, agree, position
 from crossckpt.formats import conventions_of
 
 T = TypeVar("T")
@@ -134,6 +134,11 @@ def with_fresh_optimizer(checkpoint: Checkpoint) -> Checkpoint:
 
 def _loss_on(network: Network, output: str, template: Loss) -> Loss:
     loss, last = replace(template, output=output), network.node_of(output).layer
+    shape = network.shapes()[network.node_of(output).name]
+    if loss.kind == "cross_entropy" and len(shape) > 1:
+        # The classes are not on axis 1 where a softmax says otherwise, or in rows such as nntrainer's [1, 1, classes].
+        axis = last.axis if isinstance(last, Softmax) else -1 if shape[0] == 1 else loss.class_axis
+        loss = loss if position(shape, axis) == position(shape, loss.class_axis) else replace(loss, class_axis=axis)
     if loss.output_is != "logits":
         return loss
     if loss.kind == "cross_entropy" and isinstance(last, Softmax):
