@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -167,8 +168,6 @@ def test_an_ini_that_would_restart_the_optimizer_is_reported(tmp_path):
 
 
 def test_an_ini_is_the_network_for_another_formats_tensors(tmp_path):
-    import torch
-
     case = Case("residual_add_concat")
     stored = case.tensors_in(case.bytes_of())
     shapes = {each["name"]: each["shape"] for each in case.facts["layout"] if each["role"] == "weight"}
@@ -193,3 +192,12 @@ def test_a_damaged_ini_is_read_or_refused_and_never_crashes(name, data):
         ini = ini_files.parse("\n".join(lines), "m.ini")
         training_of(ini, blueprint_of(ini))
         assert ini_files.parse(ini_files.render(ini), "m.ini").layers == ini.layers
+
+
+def test_cross_entropy_on_another_formats_tensors_finds_the_classes_in_the_inis_rows(tmp_path):
+    case = Case("fc_adam_softmax")
+    crossckpt.save(case.load(), tmp_path / "m.pt")
+    torch.save(torch.load(tmp_path / "m.pt", weights_only=True)["model"], tmp_path / "bare.pt")
+    crossckpt.convert(tmp_path / "bare.pt", tmp_path / "m.bin", arch=str(case.ini), loss="cross-entropy")
+    (loss,) = crossckpt.Trainer(tmp_path / "m.bin").train(case.arrays("data"), steps=1, batch_size=4, shuffle=False)
+    assert relative_error(loss, case.arrays("expected")["losses"][0]) < 1e-5
