@@ -3,8 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import Variable
 
 TRACEABLE = {}
+TOKENS = {"Tied": 7, "Words": 7}
 
 
 def traceable(*shape):
@@ -146,6 +148,72 @@ class Tied(nn.Module):
 def volume():
     layers = [nn.Conv3d(1, 2, (2, 3, 2), stride=(1, 2, 1)), nn.AdaptiveAvgPool3d((3, 1, 2)), nn.Flatten()]
     return nn.Sequential(*layers, nn.Unflatten(1, (3, 4)), nn.MaxPool1d(2, 1, 1), nn.Flatten(), nn.Linear(15, 2))
+
+
+@traceable(6, 3)
+class AllFinalStates(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(3, 4, batch_first=True), nn.GRU(3, 5, batch_first=True, bidirectional=True)
+        self.head, self.score = nn.Linear(4, 2), nn.Linear(10, 1, bias=False)
+
+    def forward(self, x):
+        h_0 = Variable(torch.zeros(1, len(x), 4))
+        _, (h_n, _) = self.lstm(x, (h_0.clone(), torch.zeros_like(h_0)))
+        out, both = self.gru(x, next(self.parameters()).new_zeros(2, x.size(0), 5))
+        attended = (self.score(out).softmax(1) * out).sum(1)
+        ends = [both.transpose(0, 1).reshape(len(x), -1), both.mean(0), out[:, -1, :5], out[:, 0, 5:]]
+        return torch.cat([self.head(h_n).squeeze(0), h_n.squeeze(), attended, *ends, out[:, -1:, :].flatten(1)], 1)
+
+
+@traceable(2, 7, 6)
+class SqueezeAndExcite(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gate = nn.Conv2d(2, 4, 2), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.conv(x)
+        x = x * nn.Sigmoid()(self.gate(x.mean(3).mean(2))).view(-1, 4, 1, 1)
+        x = F.max_pool2d(x - x.mean(1, keepdim=True), (3, 2), 2, (0, 1), ceil_mode=True)
+        first, second = x.chunk(2, dim=1)
+        return torch.stack([first, second.tanh()], dim=2).sum((1, 4))
+
+
+@traceable(2, 3)
+class AsksAboutShapes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(6, 1)
+
+    def forward(self, x):
+        assert x.shape[1:] == (2, 3)
+        count = 1
+        for size in x.size()[1:]:
+            count *= size
+        if x.dim() > 2 and len(x.shape) == x.ndim:
+            x = x.view(-1, count).tanh()
+        return self.head(x).flatten()
+
+
+@traceable(4)
+class Words(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.ModuleList(nn.EmbeddingBag(7, 3, mode=mode) for mode in ("mean", "sum", "max"))
+        self.fixed, self.gru = nn.Embedding.from_pretrained(torch.randn(7, 3), padding_idx=0), nn.GRU(3, 2)
+
+    def forward(self, tokens):
+        return torch.cat([*(bag(tokens) for bag in self.bags), self.gru(self.fixed(tokens.t()))[0][-1]], 1)
+
+
+class Probability(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(5, 1)
+
+    def forward(self, x):
+        return torch.sigmoid(self.head(x)).squeeze()
 
 
 class TwoHeads(nn.Module):

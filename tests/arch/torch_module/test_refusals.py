@@ -5,6 +5,7 @@ import pytest
 
 from crossckpt.arch.torch_module import load_architecture
 from crossckpt.core.errors import MachineError, MismatchError, UnreadableError, UnsupportedError, UsageError
+from crossckpt.core.layers import Dropout
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 
@@ -30,7 +31,7 @@ def test_every_offending_layer_is_named_at_once(load):
     source = """
     def make():
         return nn.Sequential(
-            nn.Conv2d(1, 2, 3, padding=1, padding_mode="reflect"), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU(),
+            nn.Conv2d(1, 2, 3, padding=1, padding_mode="reflect"), nn.AvgPool2d(2, ceil_mode=True), nn.ReLU(),
             nn.BatchNorm2d(2, momentum=None), nn.GroupNorm(1, 2), nn.AvgPool2d(2, divisor_override=3),
             nn.MaxPool2d(2, dilation=2), nn.Softplus(beta=2), nn.BatchNorm2d(2, track_running_stats=False),
         )
@@ -39,7 +40,7 @@ def test_every_offending_layer_is_named_at_once(load):
         load(source, (1, 20, 24))
     assert str(caught.value).splitlines()[1:] == [
         "  0 (Conv2d): has padding_mode='reflect'",
-        "  1 (MaxPool2d): has ceil_mode=True",
+        "  1 (AvgPool2d): has ceil_mode=True",
         "  3 (BatchNorm2d): has momentum=None",
         "  4 (GroupNorm): is not among the supported layers",
         "  5 (AvgPool2d): has divisor_override=3",
@@ -74,7 +75,14 @@ def test_every_offending_layer_is_named_at_once(load):
         ("pass", "return self.fc(x.view(-1, 4))", "over the batch axis"),
         ("pass", "return self.fc(x) * 0.3", "scales"),
         ("pass", "return self.fc(x) + 1", "arithmetic with a number"),
-        ("pass", "return self.fc(x) * x.mean(2, keepdim=True)", "broadcasts"),
+        ("pass", "return self.fc(x) * x.mean(2)", "broadcasts"),
+        ("pass", "return self.fc(x) if len(x) > 1 else x", "cannot be traced"),
+        ("pass", "return nn.Linear(4, 4)(x)", "not one of the module's children"),
+        ("pass", "return nn.Dropout()(self.fc(x))", "drops in eval mode"),
+        ("self.e = nn.EmbeddingBag(5, 4, padding_idx=0).requires_grad_(False)", "return self.e(x)", "padding_idx"),
+        ("self.r = nn.GRU(4, 3, batch_first=True)", "h = self.r(x)[1]\nh.relu_()\nreturn h[-1]", "in-place"),
+        ("self.r = nn.GRU(4, 3, batch_first=True)", "h = self.r(x)[1]\nh[0].relu_()\nreturn h[0]", "in-place"),
+        ("self.r = nn.GRU(4, 3, 1, True, True, 0, True)", "return self.r(x)[1].view(-1, 6)", "not the batch"),
         ("pass", "return self.fc(x)[:, 1:]", "slice"),
         ("pass", "return self.fc(x).half()", "not among the supported operations"),
         ("pass", "return self.fc(x).relu() if isinstance(x, torch.Tensor) else self.fc(x)", "other values"),
@@ -133,6 +141,21 @@ def test_free_sizes_need_not_be_square(load):
 def test_time_stays_fixed_where_a_layer_depends_on_it(load):
     source = with_forward("return self.fc(self.r(x)[0].flatten(1))", "self.r = nn.GRU(3, 2, batch_first=True)")
     assert load(source, (2, 3)).network.inputs[0].shape == (2, 3)
+
+
+def test_a_branch_on_a_size_needs_that_size_and_fixes_it(load):
+    source = with_forward("return self.r(x)[0][:, -1 if x.size(1) > 4 else 0]", "self.r = nn.GRU(3, 2, 1, True, True)")
+    with pytest.raises(UnsupportedError, match="--input-shape"):
+        load(source)
+    for length, index in [(4, 0), (5, -1)]:
+        network = load(source, (length, 3)).network
+        assert (network.inputs[0].shape, network.nodes[-1].layer.index) == ((length, 3), index)
+
+
+@pytest.mark.filterwarnings("ignore:dropout2d")
+def test_dropout2d_after_a_dense_layer_drops_elements(load):
+    network = load("make = lambda: nn.Sequential(nn.Linear(4, 3), nn.Dropout2d(0.25))", (4,)).network
+    assert network.nodes[-1].layer == Dropout(0.25)
 
 
 def test_a_wrong_input_shape_names_the_layer(load):

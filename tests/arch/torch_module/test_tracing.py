@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 def started(name, folder):
     """A run after three steps, as crossckpt reads it, with its next batches."""
     torch.manual_seed(1)
-    model, shape, tokens = getattr(models, name)(), models.TRACEABLE[name], 7 if name == "Tied" else None
+    model, shape, tokens = getattr(models, name)(), models.TRACEABLE[name], models.TOKENS.get(name)
     output = copy.deepcopy(model)(batches(1, shape, (), tokens=tokens)[0][0])
     data = batches(8, shape, output.shape[1:], tokens=tokens)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8)
@@ -58,6 +58,16 @@ def test_the_generated_script_trains_as_the_module_does_and_traces_again(name, t
 
     trainer = crossckpt.Trainer(tmp_path / "m.pt", arch=f"{tmp_path / 'm.py'}:Model")
     assert relative_error(trainer.train(as_data(data), batch_size=6, shuffle=False), expected) < 1e-5
+
+
+def test_a_sigmoid_before_a_final_squeeze_still_gives_the_loss_probabilities(tmp_path):
+    model, data = models.Probability(), [(x, y.sigmoid()) for x, y in batches(3, (5,), ())]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    path = save(tmp_path / "run.pt", model, optimizer)
+    trainer = crossckpt.Trainer(path, arch=f"{MODELS}:Probability", loss="bce")
+    expected = train(model, optimizer, data, lambda model, x, y: torch.nn.functional.binary_cross_entropy(model(x), y))
+    assert relative_error(trainer.train(as_data(data), batch_size=6, shuffle=False), expected) < 1e-5
+    assert worst_error(trainer.checkpoint, model.state_dict()) < 1e-5
 
 
 def test_layers_and_tensors_keep_their_names():
@@ -106,6 +116,11 @@ def test_several_inputs_and_outputs_keep_their_names(tmp_path):
 def test_dropout_keeps_its_rate_and_kind():
     layers = [node.layer for node in load_architecture(f"{MODELS}:WithDropout", None).network.nodes]
     assert layers[1:] == [Dropout(0.25, whole_channels=True), Dropout(0.4)]
+
+
+def test_tracing_puts_back_what_it_stands_in_for():
+    load_architecture(f"{MODELS}:AllFinalStates", (6, 3))
+    assert torch.autograd.Variable is models.Variable
 
 
 def test_tracing_leaves_the_random_state_alone():

@@ -1,9 +1,11 @@
 """`--arch file.py:callable`: runs the user's file and traces its module into layers. Importing this imports torch."""
 
+import functools
+
 import torch
 
 from crossckpt.arch.torch_module.checks import check_against_module
-from crossckpt.arch.torch_module.inputs import settle_inputs
+from crossckpt.arch.torch_module.inputs import settle_inputs, value_so_far
 from crossckpt.arch.torch_module.tracing import trace
 from crossckpt.arch.torch_module.user_code import built_module
 from crossckpt.core.exchange import Architecture
@@ -12,7 +14,7 @@ from crossckpt.core.exchange import Architecture
 def load_architecture(spec: str, input_shape: tuple[int, ...] | None) -> Architecture:
     """`input_shape` is one row of the first input. The caller's random state is left alone."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), built_module(spec) as module:
-        traced = trace(module, spec)
+        traced = trace(module, spec, functools.partial(value_so_far, input_shape))
         translation = settle_inputs(traced, input_shape)
         check_against_module(traced, translation.network)
     inventory, findings = traced.inventory, (*traced.findings, *translation.findings)

@@ -1,14 +1,26 @@
 """Operators between tensors, reductions, and sums and products of sizes."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from crossckpt.arch.torch_module.builder import UNKNOWN, Builder, Flow, Free, RefusedError, Unusable, require
+from crossckpt.arch.torch_module.builder import (
+    BATCH,
+    UNKNOWN,
+    Builder,
+    Flow,
+    Free,
+    RefusedError,
+    SkippedError,
+    Unusable,
+    fixed,
+    require,
+)
 from crossckpt.arch.torch_module.operations import Handler
-from crossckpt.core.layers import Elementwise, GlobalPool, Permute
-from crossckpt.core.shapes import ShapeError, show
+from crossckpt.core.layers import Concat, Elementwise, GlobalPool, Permute, Reshape
+from crossckpt.core.shapes import Shape, ShapeError, show
 
 _TIES = "in an exact tie the first of the largest values takes the whole gradient, where PyTorch splits it"
 
@@ -17,10 +29,30 @@ def _combine(builder: Builder, kind: Any, first: object, second: object) -> Flow
     if any(isinstance(each, int | float | Free) for each in (first, second)):
         raise RefusedError("does arithmetic with a number, which no layer does")
     one, other = (builder.flow(each, any_order=True) for each in (first, second))
-    pairs = zip(one.shape, other.shape, strict=False)
-    if len(one.shape) != len(other.shape) or any(a != b and 1 in (a, b) for a, b in pairs):
-        raise RefusedError(f"broadcasts {show(one.shape)} against {show(other.shape)}")
-    return builder.add(Elementwise(kind), one, other, any_order=True)
+    if len(one.shape) != len(other.shape):
+        raise RefusedError(f"broadcasts {show(one.shape)} against {show(other.shape)}, across the batch axis")
+    both = _stretched(builder, one, other.shape), _stretched(builder, other, one.shape)
+    return builder.add(Elementwise(kind), *both, any_order=True)
+
+
+def _stretched(builder: Builder, flow: Flow, shape: Shape) -> Flow:
+    """No layer broadcasts, so an axis of size 1 is repeated."""
+    for axis, size in enumerate(shape):
+        if flow.shape[axis] == 1 and size != 1:
+            flow = builder.add(Concat(axis + 1), *[flow] * fixed(shape[axis : axis + 1])[0], any_order=True)
+    return flow
+
+
+def _compare(operation: Callable[[Any, Any], object], builder: Builder, first: object, second: object) -> object:
+    """Between sizes. `forward` may branch on the answer, so it must hold for every input that the network takes."""
+    sizes = [each for side in (first, second) for each in (side if isinstance(side, tuple) else [side])]
+    if any(each is UNKNOWN for each in sizes):
+        raise SkippedError
+    if not all(isinstance(each, int | Free) for each in sizes) or (BATCH in sizes and first != second):
+        raise RefusedError("compares tensors, or the size of the batch")
+    if Free() in sizes:
+        raise ShapeError("compares a size that is not fixed")
+    return operation(0, 0) if first == second else operation(first, second)
 
 
 def _on_sizes(operation: Callable[[Any, Any], object], first: object, second: object) -> object:
@@ -74,24 +106,30 @@ def _average(builder: Builder, total: object, count: object) -> Flow:
     )
 
 
-def _reduce(kind: Any, builder: Builder, input: object, dim: Any = None, keepdim: bool = False) -> Flow:
+def reduce(kind: Any, builder: Builder, input: object, dim: Any = None, keepdim: bool = False) -> Flow:
     flow = builder.flow(input, any_order=True)
-    if dim is None:
+    if dim is None or dim in ([], ()):
         raise RefusedError("reduces the batch axis too")
     axes = {builder.axis(flow, each) for each in (dim if isinstance(dim, list | tuple) else [dim])}
     kept = [axis for axis in range(1, len(flow.shape) + 1) if axis not in axes]
-    if len(kept) != 1 or (keepdim and kept != [1]) or (flow.batch_at and 1 not in axes):
-        error = ShapeError if not kept else RefusedError
-        raise error(f"reduces axes {sorted(axes)} of {show(flow.shape)}, where pooling keeps exactly one")
     rows = Flow(flow.node, flow.shape)
-    if kept != [1]:
-        rows = builder.add(Permute((*kept, *sorted(axes))), rows)
-    return builder.add(GlobalPool(kind, keepdim), rows)
+    if (order := [*kept, *sorted(axes)]) != sorted(order):
+        rows = builder.add(Permute(tuple(order)), rows)
+    if len(kept) == 1 and (kept == [1] or not keepdim):
+        result = builder.add(GlobalPool(kind, keepdim), rows)
+    else:
+        # Pooling keeps exactly one axis, so the kept ones pass through it as one.
+        sizes = fixed(flow.shape)
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(sizes, 1) if keepdim or axis in kept)
+        rows = builder.add(Reshape((math.prod(shape), math.prod(sizes) // math.prod(shape))), rows)
+        result = builder.add(Reshape(shape), builder.add(GlobalPool(kind), rows))
+    result.batch_at = flow.batch_at if keepdim or 1 in kept else 0
+    return result
 
 
 def _amax(builder: Builder, input: object, dim: Any = None, keepdim: bool = False) -> Flow:
     builder.approximate(_TIES)
-    return _reduce("max", builder, input, dim, keepdim)
+    return reduce("max", builder, input, dim, keepdim)
 
 
 def _maximum(builder: Builder, input: object, other: object) -> Flow:
@@ -102,7 +140,7 @@ def _maximum(builder: Builder, input: object, other: object) -> Flow:
 def _max(builder: Builder, input: object, dim: object = None, keepdim: bool = False) -> object:
     if isinstance(dim, Flow):
         return _maximum(builder, input, dim)
-    return (_reduce("max", builder, input, dim, keepdim), Unusable("the positions of maxima"))
+    return (reduce("max", builder, input, dim, keepdim), Unusable("the positions of maxima"))
 
 
 ARITHMETIC: dict[str, Handler] = {
@@ -112,9 +150,10 @@ ARITHMETIC: dict[str, Handler] = {
     "div": _divide,
     "truediv": _divide,
     "floordiv": _floor_divide,
-    "mean": functools.partial(_reduce, "average"),
-    "sum": functools.partial(_reduce, "sum"),
+    "mean": functools.partial(reduce, "average"),
+    "sum": functools.partial(reduce, "sum"),
     "amax": _amax,
     "max": _max,
     "maximum": _maximum,
+    **{name: functools.partial(_compare, getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }

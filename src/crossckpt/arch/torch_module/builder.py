@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from crossckpt.arch.torch_module.inventory import Inventory
 from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Layer, Recurrent
+from crossckpt.core.layers import Concat, Layer, Recurrent, Reshape, Select
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Node
 from crossckpt.core.shapes import Shape, ShapeError, known, show
@@ -108,9 +108,33 @@ class Builder:
         self.nodes[name] = Node(name, layer, tuple(flow.node for flow in flows), names)
         return Flow(name, shape, flows[0].batch_at, flows[0].views if is_view else [])
 
+    def repeat(self, node: Node, input: str) -> str:
+        """Applies a node's layer to another input of the same shape."""
+        name = self._names.claim(node.name)
+        self.nodes[name] = Node(name, node.layer, (input,), node.tensors)
+        return name
+
+    def final_state(self, states: FinalStates, direction: int) -> Flow:
+        """The reverse direction ends at the first step, in the second half of the features."""
+        state = self.add(Select(1, 0 if direction else -1), states.sequence, is_view=True)
+        if not states.layer.bidirectional:
+            return state
+        halves = self.add(Reshape((2, states.layer.hidden_size)), state, is_view=True)
+        return self.add(Select(1, direction), halves, is_view=True)
+
+    def _all_final_states(self, states: FinalStates) -> Flow:
+        ends = [self.final_state(states, direction) for direction in range(1 + states.layer.bidirectional)]
+        joined = self.add(Concat(), *ends, is_view=True) if ends[1:] else ends[0]
+        result = self.add(Reshape((len(ends), states.layer.hidden_size)), joined, is_view=True)
+        result.batch_at = 1
+        return result
+
     def flow(self, value: object, *, any_order: bool = False, spatial_axes: int | None = None) -> Flow:
         if value is UNKNOWN:
             raise SkippedError
+        if isinstance(value, FinalStates) and value.layer.depth == 1:
+            is_module, self.is_module = self.is_module, False  # The module's name is for its own layer.
+            value, self.is_module = self._all_final_states(value), is_module
         if not isinstance(value, Flow):
             raise RefusedError(f"reads {_describe(value)}")
         if value.stale:
@@ -169,5 +193,5 @@ def _describe(value: object) -> str:
     if isinstance(value, Unusable):
         return value.what
     if isinstance(value, FinalStates):
-        return "all the final states of a recurrent layer; take h_n[-1]"
+        return "the final states of all the levels of a recurrent layer; take h_n[-1]"
     return "a constant or a parameter where a layer's output is expected"

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
+from torch import fx
 
-from crossckpt.arch.torch_module.builder import refusal
+from crossckpt.arch.torch_module.builder import UNKNOWN, refusal
 from crossckpt.arch.torch_module.tracing import Trace
 from crossckpt.arch.torch_module.translation import Translation
 from crossckpt.core import layers
@@ -22,7 +23,7 @@ _KEEPS_AXES = (layers.Activation, layers.Dropout, layers.Softmax, layers.Element
 
 
 def settle_inputs(trace: Trace, input_shape: tuple[int, ...] | None) -> Translation:
-    stated = _declared(trace) | ({trace.input_names[0]: input_shape} if input_shape else {})
+    stated = _stated(trace, input_shape)
     translation = _best_guess(trace, stated)
     _require_sound(trace, translation, stated)
     network = translation.network
@@ -42,6 +43,18 @@ def settle_inputs(trace: Trace, input_shape: tuple[int, ...] | None) -> Translat
         )
         translation.findings.append(Finding("assumed", name, detail))
     return translation
+
+
+def value_so_far(input_shape: tuple[int, ...] | None, trace: Trace, node: fx.Node) -> object:
+    """What a node of an unfinished trace holds. A guessed shape must not decide which way `forward` goes."""
+    stated = _stated(trace, input_shape)
+    if len(stated) < len(trace.input_names):
+        return UNKNOWN
+    return Translation(trace, {name: stated[name] for name in trace.input_names}).values[node]
+
+
+def _stated(trace: Trace, input_shape: tuple[int, ...] | None) -> dict[str, Shape]:
+    return _declared(trace) | ({trace.input_names[0]: input_shape} if input_shape else {})
 
 
 def _declared(trace: Trace) -> dict[str, Shape]:

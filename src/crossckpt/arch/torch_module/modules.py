@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from crossckpt.arch.torch_module import operations, structure
+from crossckpt.arch.torch_module import arithmetic, operations, structure
 from crossckpt.arch.torch_module.builder import (
     UNKNOWN,
     Builder,
@@ -127,6 +127,15 @@ def _recurrent(cell: Any, builder: Builder, module: Any, input: object, hx: obje
     return sequence, (final, Unusable("the cell state of an LSTM")) if cell == "lstm" else final
 
 
+def _embedding_bag(builder: Builder, module: Any, input: object) -> Flow:
+    """Only with one bag to a row, that is, without offsets."""
+    require(padding_idx=(module.padding_idx, None))  # A bag also leaves that row out of its mean.
+    vectors = operations.embedding(builder, input, *(getattr(module, name) for name in _EMBEDDING))
+    if len(builder.flow(input).shape) != 1:
+        raise ShapeError(f"expects one axis of indices in each row, found {show(vectors.shape[:-1])}")
+    return arithmetic.reduce("average" if module.mode == "mean" else module.mode, builder, vectors, 1)
+
+
 def _constant_pad(builder: Builder, module: Any, input: object) -> Flow:
     return operations.pad(builder, input, module.padding, value=module.value)
 
@@ -138,6 +147,7 @@ _EMBEDDING = ("weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_f
 _MODULES: dict[type, ModuleHandler] = {
     nn.Linear: _like("linear", "weight", "bias"),
     nn.Embedding: _like("embedding", *_EMBEDDING),
+    nn.EmbeddingBag: _embedding_bag,
     nn.LayerNorm: _like("layer_norm", "normalized_shape", "weight", "bias", "eps"),
     nn.PReLU: _like("prelu", "weight"),
     nn.ReLU: _like("relu"),

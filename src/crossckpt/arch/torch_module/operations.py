@@ -80,8 +80,9 @@ def dropout(n: int | None, builder: Builder, input: object, p: float = 0.5, trai
         return activation(builder, input, "identity")
     if p >= 1:
         raise RefusedError(f"has p={p}")
-    flow = builder.flow(input, any_order=n is None, spatial_axes=n)
-    return builder.add(layers.Dropout(float(p), n is not None), flow, any_order=True)
+    # Dropout2d takes axis 1 for the channels at any rank. The other two take a missing axis for the batch's.
+    flow = builder.flow(input, any_order=n is None, spatial_axes=None if n == 2 else n)
+    return builder.add(layers.Dropout(float(p), n is not None and len(flow.shape) > 1), flow, any_order=True)
 
 
 def _weight_shape(weight: object) -> tuple[int, ...]:
@@ -109,7 +110,8 @@ def embedding(
     sparse: bool = False,
 ) -> Flow:
     require(
-        padding_idx=(padding_idx, None),
+        # All that it does is keep one row from training.
+        padding_idx=(padding_idx if getattr(weight, "requires_grad", True) else None, None),
         max_norm=(max_norm, None),
         scale_grad_by_freq=(scale_grad_by_freq, False),
         sparse=(sparse, False),
@@ -164,8 +166,21 @@ def max_pool(
     return_indices: bool = False,
 ) -> Flow:
     no_dilation = (max(_per_axis(dilation, n)), 1)
-    require(dilation=no_dilation, ceil_mode=(ceil_mode, False), return_indices=(return_indices, False))
-    return builder.add(layers.Pool("max", _window(n, kernel_size, stride or kernel_size, padding)), input)
+    require(dilation=no_dilation, return_indices=(return_indices, False))
+    window = _window(n, kernel_size, stride or kernel_size, padding)
+    return builder.add(layers.Pool("max", _rounded_up(window, builder.flow(input)) if ceil_mode else window), input)
+
+
+def _rounded_up(window: Window, flow: Flow) -> Window:
+    """`ceil_mode`, as more padding at the end. torch leaves out a window that would start in the padding."""
+    sizes = fixed(window.spatial_of(flow.shape))
+    pads = []
+    for size, kernel, stride, (side, _) in zip(
+        sizes, window.kernel, window.stride, window.pads(sizes) or (), strict=True
+    ):
+        last_start = -(-(size + 2 * side - kernel) // stride) * stride
+        pads.append((side, last_start + kernel - size - side if last_start < size + side else side))
+    return Window(window.kernel, window.stride, window.dilation, tuple(pads))
 
 
 def avg_pool(

@@ -40,6 +40,8 @@ def _spread(arguments: Sequence[Any]) -> list[Any]:
 
 def flatten(builder: Builder, input: object, start_dim: int = 0, end_dim: int = -1) -> Flow:
     flow = builder.flow(input)
+    if (start_dim, end_dim) == (0, -1):
+        return _reshape(builder, flow, -1)
     start, end = builder.axis(flow, start_dim) - 1, builder.axis(flow, end_dim)
     if (start, end) == (0, len(flow.shape)):
         return builder.add(Flatten(), flow, is_view=True)
@@ -77,14 +79,38 @@ def _unsqueeze(builder: Builder, input: object, dim: int) -> Flow:
     return _reshape(builder, flow, [*flow.dims[:at], 1, *flow.dims[at:]])
 
 
+def _stack(builder: Builder, tensors: Sequence[object], dim: int = 0) -> Flow:
+    return _cat(builder, [_unsqueeze(builder, each, dim) for each in _spread([tensors])], dim)
+
+
+def _slice(builder: Builder, input: object, dim: int, part: slice) -> Flow:
+    """One position, or one of several equal parts, which a reshape makes a position."""
+    flow = builder.flow(input)
+    axis = builder.axis(flow, dim)
+    if part == slice(-1, None):
+        return _unsqueeze(builder, _select(builder, flow, axis, -1), axis)
+    sizes = fixed(flow.shape)
+    taken = range(sizes[axis - 1])[part]
+    if taken.step != 1 or not taken or taken.start % len(taken) or sizes[axis - 1] % len(taken):
+        raise RefusedError("takes a slice that is not one of several equal parts of an axis")
+    return _select(builder, unflatten(builder, flow, axis, (-1, len(taken))), axis, taken.start // len(taken))
+
+
+def _chunk(builder: Builder, input: object, chunks: int, dim: int = 0) -> tuple[Flow, ...]:
+    flow = builder.flow(input)
+    size = fixed(flow.shape)[builder.axis(flow, dim) - 1]
+    width = -(-size // chunks)
+    return tuple(_slice(builder, flow, dim, slice(start, start + width)) for start in range(0, size, width))
+
+
 def _squeeze(builder: Builder, input: object, dim: Any = None) -> Flow:
     if isinstance(input, FinalStates) and dim == 0 and (input.layer.depth, input.layer.bidirectional) == (1, False):
         return _final_state(builder, input, 0)
-    flow = builder.flow(input)
+    flow = builder.flow(input, any_order=True)
     axes = range(1, len(flow.shape) + 1) if dim is None else [builder.axis(flow, each) for each in _spread([dim])]
     for axis in sorted(axes, reverse=True):
         if fixed(flow.shape[axis - 1 : axis]) == (1,):
-            flow = builder.add(Select(axis, 0), flow, is_view=True)
+            flow = _select(builder, flow, axis - (axis <= flow.batch_at), 0)
     return _same(flow)
 
 
@@ -113,6 +139,10 @@ def _transpose(builder: Builder, input: object, dim0: int, dim1: int) -> Flow:
     return _permute(builder, flow, order)
 
 
+def _reverse_axes(builder: Builder, input: object) -> Flow:
+    return _permute(builder, input, list(reversed(range(len(_dims(builder, input))))))
+
+
 def _cat(builder: Builder, tensors: Sequence[object], dim: int = 0) -> Flow:
     flows = [builder.flow(each, any_order=True) for each in _spread([tensors])]
     return builder.add(Concat(builder.axis(flows[0], dim)), *flows, any_order=True)
@@ -125,16 +155,21 @@ def _getitem(builder: Builder, input: Any, index: Any) -> object:
     if isinstance(input, FinalStates) and all(item in (_EVERYTHING, ...) for item in items[1:]):
         return _final_state(builder, input, items[0])
     flow = builder.flow(input, any_order=True)
-    if any(isinstance(item, Free) for item in items):
+    bounds = _spread([[each for item in items if isinstance(item, slice) for each in (item.start, item.stop)]])
+    if any(isinstance(item, Free) for item in (*items, *bounds)):
         raise ShapeError("takes a position from a size that is not fixed")
-    if not all(type(item) is int or item is ... or (isinstance(item, slice) and item == _EVERYTHING) for item in items):
-        raise RefusedError("takes a slice or a list of positions, where a layer takes one position of an axis")
+    if not all(type(item) in (int, slice) or item is ... for item in items):
+        raise RefusedError("takes a list of positions or adds an axis, where a layer takes one position")
     if ... in items:
         at = items.index(...)
         items[at : at + 1] = [_EVERYTHING] * (len(flow.dims) - len(items) + 1)
+    # Positions go first: a slice needs fixed sizes, and a position may remove the free axis.
     for dim in reversed(range(len(items))):
-        if items[dim] != _EVERYTHING:
-            flow = _select(builder, flow, dim, items[dim])
+        if isinstance(items[dim], int):
+            flow = _select(builder, flow, dim, items.pop(dim))
+    for dim, item in enumerate(items):
+        if item != _EVERYTHING:
+            flow = _slice(builder, flow, dim, item)
     return _same(flow)
 
 
@@ -152,16 +187,15 @@ def _final_state(builder: Builder, states: FinalStates, index: object) -> Flow:
     total = layer.depth * directions
     if not isinstance(index, int) or not total - directions <= index + total * (index < 0) < total:
         raise RefusedError("reads final states other than those of the last level, one direction at a time")
-    # The reverse direction ends at the first step, in the second half of the features.
-    direction = index % directions
-    state = builder.add(Select(1, 0 if direction else -1), states.sequence)
-    if layer.bidirectional:
-        state = builder.add(Select(1, direction), builder.add(Reshape((2, layer.hidden_size)), state))
-    return state
+    return builder.final_state(states, index % directions)
+
+
+def _dims(builder: Builder, input: object) -> tuple[int | Free, ...]:
+    return tuple(input.shape) if isinstance(input, torch.Tensor) else builder.flow(input, any_order=True).dims
 
 
 def _size(builder: Builder, input: object, dim: int | None = None) -> object:
-    dims = tuple(input.shape) if isinstance(input, torch.Tensor) else builder.flow(input, any_order=True).dims
+    dims = _dims(builder, input)
     if dim is not None and not -len(dims) <= dim < len(dims):
         raise ShapeError(f"asks for the size of axis {dim}, found {len(dims)} axes")
     return dims if dim is None else dims[dim]
@@ -172,6 +206,10 @@ def _getattr(builder: Builder, input: object, name: str) -> object:
         raise SkippedError
     if name == "values" and isinstance(input, tuple):
         return input[0]
+    if name == "ndim":
+        return len(_dims(builder, input))
+    if name == "T":
+        return _reverse_axes(builder, input)
     known = {"device": builder.inventory.device, "dtype": builder.inventory.dtype}
     if name in known:
         return known[name]
@@ -191,7 +229,9 @@ def _to(builder: Builder, input: object, *targets: object, **named: object) -> o
     return _same(flow)
 
 
-def _clone(builder: Builder, input: object) -> Flow:
+def _clone(builder: Builder, input: object) -> object:
+    if isinstance(input, Zeros):
+        return input
     flow = builder.flow(input, any_order=True)
     return Flow(flow.node, flow.shape, flow.batch_at)
 
@@ -215,12 +255,17 @@ STRUCTURE: dict[str, Handler] = {
     "unsqueeze": _unsqueeze,
     "permute": _permute,
     "transpose": _transpose,
+    "t": _reverse_axes,
+    "stack": _stack,
+    "chunk": _chunk,
     "cat": _cat,
     "concat": _cat,
     "concatenate": _cat,
     "getitem": _getitem,
     "select": _select,
     "size": _size,
+    "dim": lambda builder, input: len(_dims(builder, input)),
+    "len": lambda builder, input: len(input) if isinstance(input, list | tuple) else _size(builder, input, 0),
     "getattr": _getattr,
     "contiguous": lambda builder, input: _to(builder, input),
     "clone": _clone,
@@ -228,8 +273,7 @@ STRUCTURE: dict[str, Handler] = {
     "float": lambda builder, input: _to(builder, input, torch.float32),
     "double": lambda builder, input: _to(builder, input, torch.float64),
     "long": lambda builder, input: _to(builder, input, torch.int64),
-    "zeros": lambda builder, *sizes, **options: Zeros(),
-    "new_zeros": lambda builder, *sizes, **options: Zeros(),
+    **dict.fromkeys(["zeros", "zeros_like", "new_zeros"], lambda builder, *sizes, **options: Zeros()),
     "detach": _detach,
     "requires_grad": _requires_grad,
 }

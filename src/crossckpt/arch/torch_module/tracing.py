@@ -1,5 +1,6 @@
 """Records what a module's `forward` does, with torch.fx, and closes the gaps through which fx loses behaviour."""
 
+import contextlib
 import inspect
 import operator
 import re
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.autograd import Variable
 
 from crossckpt.arch.torch_module.builder import refusal
 from crossckpt.arch.torch_module.helpers import is_helper
@@ -46,7 +48,8 @@ class Trace:
     findings: tuple[Finding, ...]
 
 
-def trace(module: nn.Module, spec: str) -> Trace:
+def trace(module: nn.Module, spec: str, value_so_far: Callable[[Trace, fx.Node], object]) -> Trace:
+    """`value_so_far` answers what `forward` asks about shapes on the way."""
     module = _unwrapped(module)
     if lazy := [name for name, each in module.named_parameters() if nn.parameter.is_lazy(each)]:
         raise refusal(spec, dict.fromkeys(lazy, "has no size yet; run the module once before returning it"))
@@ -60,15 +63,22 @@ def trace(module: nn.Module, spec: str) -> Trace:
         )
         findings.append(Finding("assumed", "mode", detail))
     left_in_eval = [each for each in module.modules() if module.training and not each.training]
+
+    def value_of(node: fx.Node) -> object:
+        return value_so_far(Trace(spec, root, node.graph, names, inventory, {}, ()), node)
+
     try:
         module.eval()
-        inference = _record(root)
+        inference = _record(root, value_of)
         module.train()
         for child in left_in_eval:
             child.training = False
-        graph = _record(root)
+        graph = _record(root, value_of)
     except Exception as error:
-        problems["forward"] = f"cannot be traced ({describe_failure(error, spec)}). It must not depend on its data"
+        problems["forward"] = (
+            f"cannot be traced ({describe_failure(error, spec)}). It must not depend on its data, and may branch on a "
+            "shape only with --input-shape"
+        )
         raise refusal(spec, setting_problems(module, inventory) | problems) from error
     if _outline(graph) != _outline(inference):
         problems["forward"] = "computes other things in training than in eval mode, or from one call to the next"
@@ -104,6 +114,37 @@ class _Proxy(fx.Proxy):
 
 
 class _Tracer(fx.Tracer):
+    def __init__(self, helpers: tuple[Callable[..., Any], ...], value_of: Callable[[fx.Node], object]) -> None:
+        super().__init__(autowrap_functions=helpers)
+        self._value_of, self._is_paused = value_of, False
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        value = self._value(obj)
+        return value if isinstance(value, bool) else super().to_bool(obj)
+
+    def iter(self, obj: Any) -> Iterator[Any]:
+        value = self._value(obj)
+        return (obj[index] for index in range(len(value))) if isinstance(value, tuple) else super().iter(obj)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+        return attr_val if self._is_paused else super().getattr(attr, attr_val, parameter_proxy_cache)
+
+    def _value(self, obj: fx.Proxy) -> object:
+        # Translating reads the modules' tensors, which fx would otherwise record as steps of forward.
+        node, self._is_paused = obj.node, True
+        try:
+            return self._value_of(node)
+        finally:
+            self._is_paused = False
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A module that `forward` makes on the spot, as in `nn.ReLU()(x)`, has no name, so it is traced through."""
+        if any(m is each for each in self.root.modules()):
+            return super().call_module(m, forward, args, kwargs)
+        if m.state_dict() or any(_hooks(m)):
+            raise fx.proxy.TraceError(f"it calls a {type(m).__name__} that is not one of the module's children")
+        return forward(*args, **kwargs)
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_layer(m) or super().is_leaf_module(m, module_qualified_name)
 
@@ -115,11 +156,24 @@ class _Tracer(fx.Tracer):
         return _Proxy(node, self)
 
 
-def _record(root: Root) -> fx.Graph:
-    namespaces = [getattr(type(each).forward, "__globals__", {}) for each in root.modules()]
+def _record(root: Root, value_of: Callable[[fx.Node], object]) -> fx.Graph:
+    namespaces = [getattr(type(each).forward, "__globals__", {}) for each in root.model.modules()]
     namespaces = list({id(each): each for each in namespaces}.values())
     helpers = [each for names in namespaces for each in names.values() if inspect.isfunction(each) and is_helper(each)]
-    return _Tracer(autowrap_functions=tuple(helpers)).trace(root)
+    with contextlib.ExitStack() as restore:
+        # fx can record neither `len` nor the `Variable` of older scripts, so they get stand-ins meanwhile.
+        for names in (*namespaces, vars(torch.autograd)):
+            if "len" not in names and not names.get("__name__", "").startswith("torch."):
+                restore.callback(names.pop, "len")
+                names["len"] = _len
+            if names.get("Variable") is Variable:
+                restore.callback(names.update, Variable=Variable)
+                names["Variable"] = lambda data, requires_grad=False: data.detach()
+        return _Tracer(tuple(helpers), value_of).trace(root)
+
+
+def _len(value: Any) -> Any:
+    return value.tracer.create_proxy("call_function", len, (value,), {}) if isinstance(value, fx.Proxy) else len(value)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

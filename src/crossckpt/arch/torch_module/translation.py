@@ -10,22 +10,32 @@ import torch
 from torch import fx
 
 from crossckpt.arch.torch_module.arithmetic import ARITHMETIC
-from crossckpt.arch.torch_module.builder import UNKNOWN, Builder, Flow, Free, RefusedError, SkippedError, Zeros
+from crossckpt.arch.torch_module.builder import (
+    UNKNOWN,
+    Builder,
+    FinalStates,
+    Flow,
+    Free,
+    RefusedError,
+    SkippedError,
+    Zeros,
+)
 from crossckpt.arch.torch_module.helpers import is_helper
 from crossckpt.arch.torch_module.modules import add_module, label
 from crossckpt.arch.torch_module.operations import HELPER_OPERATIONS, OPERATIONS, activation
 from crossckpt.arch.torch_module.structure import STRUCTURE
 from crossckpt.arch.torch_module.tracing import Trace
-from crossckpt.core.layers import Concat, Embedding, Flatten, Permute, Reshape, Select
+from crossckpt.core.layers import Activation, Concat, Embedding, Flatten, Permute, Reshape, Select
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.shapes import Shape, ShapeError
 
 _HANDLERS = OPERATIONS | ARITHMETIC | STRUCTURE
-_NAMESPACES = (torch, torch.nn.functional, operator, builtins)
+_NAMESPACES = (torch, torch.Tensor, torch.nn.functional, operator, builtins)
 _IN_PLACE_OPERATORS = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "train": "training"}
-_KEEPS_INDICES = (Concat, Flatten, Permute, Reshape, Select)
+_REARRANGES = (Flatten, Permute, Reshape, Select)
+_KEEPS_INDICES = (Concat, *_REARRANGES)
 
 
 class Translation:
@@ -42,10 +52,10 @@ class Translation:
         self.problems, self.findings = dict(trace.problems), self._builder.findings
         self.misfits: dict[str, str] = {}
         self.dims: dict[fx.Node, tuple[int | Free, ...]] = {}
-        values: dict[fx.Node, Any] = {}
+        self.values: dict[fx.Node, Any] = {}
         for node in trace.graph.nodes:
-            arguments, options = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            value = values[node] = self._attempt(node, arguments, options)
+            arguments, options = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+            value = self.values[node] = self._attempt(node, arguments, options)
             if isinstance(value, Flow):
                 self.dims[node] = value.dims
         self._index_inputs = self._find_index_inputs()
@@ -118,11 +128,11 @@ class Translation:
                 options = {_NUMPY_SPELLINGS.get(key, key): value for key, value in options.items()}
                 result = self._handler(node, name)(builder, *arguments, **options)
         first = arguments[0] if arguments else options.get("input")
-        return (
-            first.overwrite_with(result)
-            if is_in_place and isinstance(first, Flow) and isinstance(result, Flow)
-            else result
-        )
+        if is_in_place and isinstance(first, FinalStates):
+            first.sequence.stale = True
+        elif is_in_place and isinstance(first, Flow) and isinstance(result, Flow):
+            return first.overwrite_with(result)
+        return result
 
     def _handler(self, node: fx.Node, name: str) -> Any:
         target = getattr(node.target, "__wrapped__", node.target)
@@ -152,7 +162,21 @@ class Translation:
             raise RefusedError("must be a tensor, or a flat tuple or dict of tensors")
         flows, taken = [builder.flow(each) for each in values], UniqueNames(builder.inputs)
         flows = [each if each.node in builder.nodes else activation(builder, each, "identity") for each in flows]
-        return tuple(Output(taken.claim(name), flow.node) for name, flow in zip(names, flows, strict=True))
+        ends = (self._with_sigmoid_last(flow.node) for flow in flows)
+        return tuple(Output(taken.claim(name), end) for name, end in zip(names, ends, strict=True))
+
+    def _with_sigmoid_last(self, end: str) -> str:
+        """A loss tells probabilities from logits by the last layer, so a sigmoid moves past a final squeeze."""
+        nodes = self._builder.nodes
+        after, node = [], nodes[end]
+        while (isinstance(node.layer, _REARRANGES) or node.layer == Activation("identity")) and node.inputs[0] in nodes:
+            after.append(node)
+            node = nodes[node.inputs[0]]
+        if after and node.layer == Activation("sigmoid"):
+            end = node.inputs[0]
+            for each in (*reversed(after), node):
+                end = self._builder.repeat(each, end)
+        return end
 
     def _find_index_inputs(self) -> set[str]:
         nodes: list[Node] = list(self._builder.nodes.values())
