@@ -207,6 +207,19 @@ class Words(nn.Module):
         return torch.cat([*(bag(tokens) for bag in self.bags), self.gru(self.fixed(tokens.t()))[0][-1]], 1)
 
 
+@traceable(6, 3)
+class BackboneWithoutGradient(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.gru = nn.Linear(3, 4), nn.BatchNorm1d(6), nn.GRU(4, 5, batch_first=True)
+        self.shared, self.head = nn.Linear(5, 5), nn.Linear(5, 2)
+
+    def forward(self, x):
+        with torch.no_grad():
+            features = self.shared(self.gru(self.norm(self.first(x)).relu_())[1][-1])
+        return self.head(self.shared(features).tanh())
+
+
 class Probability(nn.Module):
     def __init__(self):
         super().__init__()

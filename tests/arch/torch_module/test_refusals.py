@@ -69,7 +69,7 @@ def test_every_offending_layer_is_named_at_once(load):
         ("pass", "return self.fc(x) if self.training else self.fc(x).softmax(-1)", "in training than in eval"),
         ("pass", "return F.dropout(self.fc(x), 0.5)", "training=self.training"),
         ("pass", "return self.fc(x) if x.sum() > 0 else x", "cannot be traced"),
-        ("pass", "with torch.no_grad():\n    x = self.fc(x)\nreturn self.fc(x)", "gradients off"),
+        ("pass", "x = self.fc(x)\nwith torch.no_grad():\n    x.relu_()\nreturn x", "gradients off"),
         ("pass", "y = self.fc(x)\ny.flatten(1).relu_()\nreturn y", "in-place"),
         ("pass", "return self.fc(x).softmax(0)", "batch axis"),
         ("pass", "return self.fc(x.view(-1, 4))", "over the batch axis"),
@@ -118,6 +118,11 @@ def test_a_forward_that_cannot_be_traced_still_lists_the_layers(load):
 def test_a_tie_that_torch_breaks_otherwise_is_reported(load):
     findings = load(with_forward("return torch.maximum(self.fc(x), x)")).findings
     assert [(each.kind, each.subject) for each in findings] == [("approximated", "maximum")]
+
+
+def test_a_batch_norm_whose_result_is_discarded_is_reported(load):
+    findings = load(with_forward("self.n(x)\nreturn self.fc(x)", "self.n = nn.BatchNorm1d(4)")).findings
+    assert [(each.kind, each.subject) for each in findings] == [("approximated", "n")]
 
 
 def test_a_module_that_comes_in_eval_mode_is_trained_and_that_is_reported(load):

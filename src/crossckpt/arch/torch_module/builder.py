@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from crossckpt.arch.torch_module.inventory import Inventory
 from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Concat, Layer, Recurrent, Reshape, Select
+from crossckpt.core.layers import Concat, Layer, Recurrent, Reshape, Select, StopGradient
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Node
 from crossckpt.core.shapes import Shape, ShapeError, known, show
@@ -86,7 +86,8 @@ class Builder:
         self.nodes: dict[str, Node] = {}
         self.findings: list[Finding] = []
         self.index_inputs: set[str] = set()
-        self.name, self.is_module = "", False
+        self.name, self.is_module, self.no_grad = "", False, False
+        self._with_gradient: set[str] = set()
         self._names = UniqueNames([*self.inputs, *module_names])
 
     def add(
@@ -106,7 +107,13 @@ class Builder:
         has_own_name = self.is_module and self.name not in self.nodes and self.name not in self.inputs
         name = self.name if has_own_name else self._names.claim(self.name)
         self.nodes[name] = Node(name, layer, tuple(flow.node for flow in flows), names)
-        return Flow(name, shape, flows[0].batch_at, flows[0].views if is_view else [])
+        result = Flow(name, shape, flows[0].batch_at, flows[0].views if is_view else [])
+        if not isinstance(layer, StopGradient) and (names or any(each.node in self._with_gradient for each in flows)):
+            self._with_gradient.add(name)
+        if self.no_grad and names:
+            result.node = self._names.claim("detach")
+            self.nodes[result.node] = Node(result.node, StopGradient(), (name,))
+        return result
 
     def repeat(self, node: Node, input: str) -> str:
         """Applies a node's layer to another input of the same shape."""
@@ -139,6 +146,9 @@ class Builder:
             raise RefusedError(f"reads {_describe(value)}")
         if value.stale:
             raise RefusedError("reads a tensor after an in-place change to a view of it; write that out of place")
+        # Whether that gradient ends here depends on whether the operation happens to return its input.
+        if self.no_grad and value.node in self._with_gradient:
+            raise RefusedError("runs with gradients off on a tensor that has one; detach() it before the block")
         if value.batch_at and not any_order:
             raise RefusedError("reads a tensor whose first axis is not the batch")
         if spatial_axes is not None and len(value.shape) != spatial_axes + 1:

@@ -149,10 +149,8 @@ class _Tracer(fx.Tracer):
         return is_layer(m) or super().is_leaf_module(m, module_qualified_name)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        if not torch.is_grad_enabled():
-            node.meta["context"] = "with gradients off"
-        elif torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-            node.meta["context"] = "under autocast"
+        node.meta["no_grad"] = not torch.is_grad_enabled()
+        node.meta["autocast"] = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         return _Proxy(node, self)
 
 

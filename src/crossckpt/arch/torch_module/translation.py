@@ -79,8 +79,9 @@ class Translation:
     def _attempt(self, node: fx.Node, arguments: Any, options: Any) -> object:
         place = self._name(node)
         try:
-            if "context" in node.meta and node.op != "get_attr":
-                raise RefusedError(f"runs {node.meta['context']}")
+            if node.meta.get("autocast") and node.op != "get_attr":
+                raise RefusedError("runs under autocast")
+            self._builder.no_grad = node.meta.get("no_grad", False)
             return self._evaluate(node, arguments, dict(options))
         except SkippedError:
             pass

@@ -12,6 +12,7 @@ from crossckpt.core.errors import MismatchError
 from crossckpt.core.exchange import Architecture, Hints
 from crossckpt.core.files import first_bytes
 from crossckpt.core.findings import Finding
+from crossckpt.core.network import Network
 from crossckpt.formats.pytorch import container
 from crossckpt.formats.pytorch.assignment import UnassignableError, assign
 from crossckpt.formats.pytorch.contents import Contents, find_contents, listed
@@ -95,16 +96,21 @@ def _read(contents: Contents, embedded: Embedded | None, hints: Hints) -> Checkp
     return _with_embedded(checkpoint, embedded, hints) if embedded else checkpoint
 
 
+def _with_gradient(network: Network) -> frozenset[str]:
+    nodes = network.leading_to((output.name for output in network.outputs), by_gradient=True)
+    return frozenset(name for node in nodes for name in node.tensors.values())
+
+
 def _outline_of_architecture(architecture: Architecture) -> Outline:
     specs = {name: spec for name, spec in architecture.tensors.items() if name not in architecture.aliases}
     buffers = frozenset(name for name, spec in specs.items() if spec.is_buffer)
-    shapes, used = {name: spec.shape for name, spec in specs.items()}, frozenset(architecture.network.tensor_specs())
+    shapes, used = {name: spec.shape for name, spec in specs.items()}, _with_gradient(architecture.network)
     return Outline(shapes, architecture.aliases, buffers, architecture.frozen, used)
 
 
 def _outline_of_embedded(embedded: Embedded) -> Outline:
     description = embedded.description
-    used = frozenset(description.network.tensor_specs()) if description.network else None
+    used = _with_gradient(description.network) if description.network else None
     buffers, frozen = frozenset(description.buffers), frozenset(description.training.frozen)
     return Outline(embedded.shapes, description.aliases, buffers, frozen, used)
 
@@ -151,7 +157,7 @@ def _frozen(state: OptimizerState, weights: Weights, written: Training | None) -
 
 
 def _never_updated(state: OptimizerState, frozen: frozenset[str], outline: Outline | None) -> list[str]:
-    """Parameters that the network uses and that got no gradient while others did. Only freezing explains that."""
+    """Parameters that a gradient can reach and that got none while others did. Only freezing explains that."""
     used = outline.used if outline else None
     return [name for name in state.stateless if state.slots and name not in frozen and (used is None or name in used)]
 

@@ -11,7 +11,7 @@ _BUFFER_ROLES = ("running_mean", "running_var", "num_batches_tracked")
 
 @dataclass(frozen=True)
 class Outline:
-    """What is known about a model apart from its state dict. `used` is None where there is no network."""
+    """What is known about a model apart from its state dict. used: what gradients reach, or None without a network."""
 
     shapes: Mapping[str, tuple[int, ...]]
     aliases: Mapping[str, str]
