@@ -5,6 +5,7 @@ import pytest
 
 import crossckpt
 from crossckpt.core.errors import MismatchError, UnreadableError, UsageError
+from tests.formats.djl.foreign_runs import bare_file, new_run
 from tests.formats.djl.saved_runs import DJL, XOR, findings_of, without_sidecar
 from tests.support import onnx_outputs, relative_error
 
@@ -59,6 +60,12 @@ def test_what_nothing_tells_is_refused_with_yaml_to_correct(case, tmp_path):
 def test_other_printings_give_the_same_network(name, tmp_path):
     layers = [node.layer for node in load_xor(tmp_path, XOR_TEXTS[name]).network.nodes]
     assert layers == [node.layer for node in crossckpt.load(XOR, arch="mlp:2,10,10,10,1").network.nodes]
+
+
+def test_a_batch_norm_is_put_on_the_axis_that_fits(tmp_path):
+    params = bare_file(new_run("input: [3, 4]\nlayers: [batch_norm: {axis: 2}]"), tmp_path)
+    (tmp_path / "block.txt").write_text("SequentialBlock {\n\tBatchNorm\n}")
+    assert crossckpt.load(params, arch=str(tmp_path / "block.txt")).network.nodes[0].layer.axis == 2
 
 
 def test_the_old_form_names_no_lambda_and_so_is_refused_with_yaml(tmp_path):

@@ -39,6 +39,14 @@ def new_run(yaml=MLP, loss=MSE, rule=MOMENTUM, schedule=RATE, regularization=Non
     )
 
 
+def bare_file(run, folder):
+    """The run's .params, with nothing beside it."""
+    params, *companions = crossckpt.save(run, folder / "m-0000.params").files
+    for each in companions:
+        each.unlink()
+    return params
+
+
 def data_for(run, steps):
     random, rows, start = np.random.default_rng(steps), steps * BATCH_SIZE, run.network.inputs[0]
     shape = (rows, *(size or 6 for size in start.shape))

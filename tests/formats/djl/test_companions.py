@@ -6,10 +6,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 import crossckpt
+from crossckpt.core.checkpoint import Origin
 from crossckpt.core.errors import UnsupportedError, UsageError
+from crossckpt.core.findings import Finding
 from crossckpt.core.objective import Loss
 from crossckpt.core.optimizer import Adam, ClipNorm, Momentum, Regularization
 from crossckpt.core.schedules import Exponential, Inverse
@@ -148,7 +151,17 @@ def test_training_removes_the_epoch_that_would_name_djl_s_next_save(tmp_path, cl
     options = {"arch": "mlp:2,10,10,10,1", "loss": "l2", "epochs": 2}
     crossckpt.resume_train(tmp_path, XOR_DATA, tmp_path / "m-0009.params", **options)
     listed = cli("inspect", tmp_path, "--json").json
-    assert (listed["epoch"], listed["properties"]) == (9, {"Loss": "0,5"})
+    assert (listed["epoch"], listed["properties"]) == (9, {"Loss": "0,5", "CompletedEpochs": "9"})
+    sidecar_of(tmp_path / "m-0009.params").unlink()
+    assert crossckpt.load(tmp_path).epoch == 9
+
+
+def test_a_drift_and_a_module_s_keys_outlast_a_stay_in_djl(tmp_path):
+    drift = Finding("approximated", "loss", "the source computes it otherwise")
+    run = new_run("input: [5]\nlayers: [dense: {out_features: 3, name: head, tensors: {weight: w, bias: b}}]")
+    crossckpt.save(dataclasses.replace(run, origin=Origin("pytorch", departures=(drift,))), tmp_path / "m-0000.params")
+    assert crossckpt.convert(tmp_path / "m-0000.params", tmp_path / "m.pt").findings == (drift,)
+    assert list(torch.load(tmp_path / "m.pt")["model"]) == ["w", "b"]
 
 
 def test_loss_and_optimizer_flags_mean_djl_s_formulas(tmp_path):

@@ -54,6 +54,10 @@ def test_every_file_parses_and_comes_back_from_a_bundle_byte_for_byte(entries, t
         assert copy.read_bytes() == path.read_bytes(), path.name
 
 
+def test_no_chain_is_suggested_for_a_detector_with_many_heads(corpus):
+    assert "shapes do not explain" in crossckpt.load(corpus / "djl/ssd_pikachu-ssd-0002.params").origin.arch_advice
+
+
 def test_recorded_outputs_are_reproduced(entries, tmp_path):
     (tmp_path / "lenet.yaml").write_text(LENET)
     recorded = {path: entry.get("djl_0_36_output_for_all_ones") for path, entry in entries.items()}

@@ -1,5 +1,6 @@
 """Real DJL compiles the Java that is written for a foreign run, loads its file, and takes the steps taken here."""
 
+import numpy as np
 import pytest
 
 import crossckpt
@@ -81,6 +82,10 @@ NETWORKS = {
           - flatten
           - dense: 3
     """,
+    "batch_norm_on_the_last_axis": """
+        input: [3, 3]
+        layers: [dense: {out_features: 3, bias: false}, batch_norm: {axis: -1}, tanh, flatten, dense: 3]
+    """,
     "sequences": """
         input: [any]
         layers:
@@ -153,10 +158,21 @@ def test_pytorch_s_adam_takes_the_same_next_step_in_djl(tmp_path):
         assert relative_error(found - before.numpy(), after[name].numpy() - before.numpy()) < 1e-4, name
 
 
+def test_class_indices_for_several_positions_in_a_row_need_the_shape_that_is_reported(tmp_path):
+    # With all sizes equal, DJL takes indices without that axis too, and picks along the wrong one.
+    start = new_run("input: [4, 5]\nlayers: [dense: 4]", Loss("output", "cross_entropy", "labels", class_axis=1))
+    result, random = crossckpt.save(start, tmp_path / "m-0000.params"), np.random.default_rng(0)
+    assert [(each.kind, each.detail[-19:]) for each in result.findings] == [("interface", "size of 1 on axis 1")]
+    x, y = random.normal(size=(8, 4, 5)).astype(np.float32), random.integers(4, size=(8, 4))
+    job = Job(result.files[-1], own_config=True, batch_size=BATCH_SIZE).resume(result.files[0])
+    losses = crossckpt.Trainer(start).train({"x": x, "y": y}, steps=2, batch_size=BATCH_SIZE, shuffle=False)
+    assert relative_error(run([job.data({"x": x, "y": y[:, None]}).train(2)])[0].losses, losses) < 1e-4
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_the_file_that_djl_saves_next_has_the_same_records_and_reads_back(outcomes, name):
     _, params, result = outcomes[name]
     ours, theirs = crossckpt.load(params), crossckpt.load(result.saved[0])
     assert theirs.findings == ()
-    assert theirs.iteration == 5 + STEPS
+    assert (theirs.iteration, theirs.epoch) == (5 + STEPS, 1)
     assert theirs.origin.settings["blocks"] == ours.origin.settings["blocks"]

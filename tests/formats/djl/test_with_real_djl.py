@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import crossckpt
-from tests.formats.djl.saved_runs import DJL, REPEATABLE
+from tests.formats.djl.saved_runs import DJL, REPEATABLE, findings_of
 from tests.support import relative_error
 from tools.djl_oracle import CURRENT, XOR_DATA, XOR_NETWORK, XOR_REPORT, Job, run, xor_job
 from tools.make_djl_fixtures import BATCH_SIZE, STEPS_BEFORE, make_data, new_job
@@ -12,6 +12,20 @@ from tools.make_djl_fixtures import BATCH_SIZE, STEPS_BEFORE, make_data, new_job
 pytestmark = pytest.mark.java
 
 XOR_ANSWERS = [1, 1, 0, 0]
+STOPPED = """
+import ai.djl.nn.*;
+import ai.djl.nn.core.Linear;
+
+public class Stopped {
+    public static Block build() {
+        return new SequentialBlock()
+                .add(Linear.builder().setUnits(4).build())
+                .addSingleton(x -> x.stopGradient().tanh())
+                .add(Activation.reluBlock())
+                .add(Linear.builder().setUnits(3).build());
+    }
+}
+"""
 
 
 def answers(output):
@@ -92,6 +106,13 @@ def test_an_unknown_lambda_is_not_guessed_and_the_probe_catches_a_wrong_arch(tmp
     outcome = cli("inspect", result.saved[0], "--arch", "mlp:5,7,3")
     assert outcome.code == 1
     assert "differ from those that DJL recorded" in outcome.stderr
+
+
+def test_a_function_that_may_stop_the_gradient_is_reported(tmp_path):
+    (source := tmp_path / "Stopped.java").write_text(STOPPED)
+    job = Job(source, batch_size=BATCH_SIZE).data(make_data("mlp_adam", STEPS_BEFORE))
+    [result] = run([job.initialize().train(1).save(tmp_path, "m")])
+    assert findings_of(crossckpt.load(result.saved[0])) == [("assumed", "02LambdaBlock")]
 
 
 def test_the_helper_refuses_a_block_that_is_not_the_network_trained_here(tmp_path):

@@ -34,6 +34,7 @@ import com.google.gson.JsonParser;
 import com.google.gson.JsonPrimitive;
 
 import java.io.BufferedInputStream;
+import java.io.ByteArrayOutputStream;
 import java.io.DataInputStream;
 import java.io.EOFException;
 import java.io.FileNotFoundException;
@@ -1106,7 +1107,28 @@ public final class CrossCkpt {
             JsonObject json = new JsonObject();
             json.addProperty("class", name);
             json.add("captured", captured);
+            if (mentionsStopGradient(function.getClass())) {
+                json.addProperty("mayStopGradient", true);
+            }
             return json;
+        }
+
+        /**
+         * A sample shows values only, and a backward pass here could disturb the trainer's own. But a class file names
+         * every method that its lambdas call.
+         */
+        private static boolean mentionsStopGradient(Class<?> type) {
+            String file = "/" + type.getName().replaceFirst("\\$\\$Lambda.*", "").replace('.', '/') + ".class";
+            try (InputStream in = type.getResourceAsStream(file)) {
+                ByteArrayOutputStream code = new ByteArrayOutputStream();
+                byte[] chunk = new byte[8192];
+                for (int count; in != null && (count = in.read(chunk)) > 0; ) {
+                    code.write(chunk, 0, count);
+                }
+                return code.toString("ISO-8859-1").contains("stopGradient");
+            } catch (IOException e) {
+                return false;
+            }
         }
 
         /** Text and foreign objects are recorded by class only: a checkpoint is shared, and they could be anything. */

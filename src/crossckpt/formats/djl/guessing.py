@@ -25,13 +25,20 @@ def arch_advice(dialect: Dialect) -> str:
         weighted_line(block, after) if block.kind != BARE else bare_line(block.row_shape, after)
         for block, after in zip(blocks, [*following, None], strict=True)
     ]
-    if None in lines or len(dialect.blocks[0].input_shapes) > 1:
+    pairs = zip(blocks, following, strict=False)
+    is_chain = not any(block.kind == BARE and _grows(block.row_shape, after) for block, after in pairs)
+    if None in lines or not is_chain or len(dialect.blocks[0].input_shapes) > 1:
         return f"It has blocks that the shapes do not explain. Describe the network for --arch. {better}"
     text = write_lines({"input": dialect.row_shape} if dialect.row_shape else {}, filter(None, lines))
     return (
         "The file cannot tell activations, strides, pooling or branches. Check each guess below against the Java code, "
         f"save it as net.yaml, and pass --arch net.yaml. {better}\n\n{text}"
     )
+
+
+def _grows(before: Sizes | None, after: Sizes | None) -> bool:
+    """No guess for a block without tensors gives more values than it takes, so the next block reads another."""
+    return before is not None and after is not None and math.prod(after) > math.prod(before)
 
 
 def _mlp_sizes(blocks: Sequence[BlockRecord]) -> list[int] | None:
@@ -61,9 +68,9 @@ def weighted_line(block: BlockRecord, after: Sizes | None) -> Line | None:
         return Line("conv", settings, "guess: stride, padding and dilation are the simplest that fit the shapes")
     if block.kind == "BatchNorm":
         settings = {} if weight else {"affine": False}
-        return Line(
-            "batch_norm", settings, "guess: DJL's default axis, epsilon (1e-5) and momentum (0.9 there, 0.1 here)"
-        )
+        axes = [axis for axis, size in enumerate(block.row_shape or (), 1) if (size,) == shapes["running_mean"]]
+        detail = "guess: the first axis that fits, and DJL's default epsilon (1e-5) and momentum (0.9 there, 0.1 here)"
+        return Line("batch_norm", settings | ({"axis": axes[0]} if axes and axes[0] != 1 else {}), detail)
     if block.kind == "LayerNorm":
         return Line("layer_norm", {"shape": weight}, "guess: DJL's default epsilon (1e-5)")
     if block.kind in ("Embedding", "IdEmbedding") and len(weight) == 2:

@@ -91,9 +91,9 @@ def java_block(layer: Layer, shape: Sizes) -> JavaBlock:
         case layers.Conv():
             return JavaBlock(f"Conv{len(shape) - 1}d", _conv_code(layer, shape), b"\3" + shapes, weights)
         case layers.BatchNorm():
-            if layer.axis % (len(shape) + 1) != 1:
-                raise Inexpressible("DJL's PyTorch engine normalizes only axis 1")
-            settings = f"optEpsilon({java_float(layer.epsilon)})", f"optMomentum({java_float(1 - layer.momentum)})"
+            axis = layer.axis % (len(shape) + 1)  # DJL takes no negative one.
+            settings = [f"optEpsilon({java_float(layer.epsilon)})", f"optMomentum({java_float(1 - layer.momentum)})"]
+            settings += _unless(axis == 1, f"optAxis({axis})")
             metadata = b"\2" + shapes + struct.pack(">q", layer.channels)
             return JavaBlock(
                 "BatchNorm", _built("BatchNorm", *settings), metadata, ("gamma", "beta", "runningMean", "runningVar")

@@ -81,6 +81,10 @@ def write_loss(objective: Objective, shape: Shape | None, batch_size: int | None
         return WrittenLoss(_loss("SigmoidBinaryCrossEntropyLoss", weight=weight, fromSigmoid=False), findings)
     if loss.kind == "cross_entropy":
         axis = -1 if shape and position(shape, loss.class_axis) == len(shape) - 1 else loss.class_axis
+        if shape and len(shape) > 1 and not dialect.dense_labels:
+            # Without it, DJL's pick either throws or takes another axis for the classes.
+            detail = f"DJL needs class indices in the output's own shape, with a size of 1 on axis {axis}"
+            findings.append(Finding("interface", "labels", detail))
         from_logits = loss.output_is != "log_probabilities"
         settings = {"classAxis": axis, "sparseLabel": not dialect.dense_labels, "fromLogit": from_logits}
         return WrittenLoss(_loss("SoftmaxCrossEntropyLoss", weight=weight, **settings), findings)

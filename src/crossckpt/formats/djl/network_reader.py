@@ -85,6 +85,12 @@ class _Walk:
         if found == (layers.Activation("identity"),) and not is_djl_own:
             detail = "its function returned its input, and is taken to pass the gradient too; --arch can say otherwise"
             self.findings.append(Finding("assumed", name, detail))
+        elif block.function and block.function.may_stop_gradient:
+            detail = (
+                f"{block.function.java_class} comes from a class that calls stopGradient, which a sample cannot show; "
+                "the gradient is taken to pass here, and --arch can say otherwise"
+            )
+            self.findings.append(Finding("assumed", name, detail))
         return found
 
     def _layer(self, block: Block, name: str, shape: tuple[int, ...], roles: set[str]) -> Layer:

@@ -5,6 +5,8 @@ import hashlib
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from crossckpt.containers.text import read_text
 from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import MismatchError, UnreadableError
@@ -67,12 +69,11 @@ def check_probe(path: Path, checkpoint: Checkpoint) -> list[Finding]:
 
 def _tensors_only(params: ParamsFile, names: list[str]) -> Checkpoint:
     """A name that is listed twice is one shared tensor."""
-    stated = dict(params.header.properties).get("Epoch", "") if params.header else ""
     records = [parameter for block in params.blocks for parameter in block.stored]
     checkpoint = Checkpoint(
         tensors=dict(zip(names, params.tensors, strict=True)),
         buffers=frozenset(name for name, each in zip(names, records, strict=True) if is_statistic(each.name)),
-        epoch=int(stated) if re.fullmatch(r"[0-9]{1,10}", stated) else 0,
+        epoch=params.header.epoch if params.header else 0,
         origin=Origin("djl"),
     )
     return _with_origin(checkpoint, params, names)
@@ -81,7 +82,8 @@ def _tensors_only(params: ParamsFile, names: list[str]) -> Checkpoint:
 def _with_origin(checkpoint: Checkpoint, params: ParamsFile, names: list[str], **habits: bool) -> Checkpoint:
     dialect = Dialect(params.header, params.blocks, tuple(names), checkpoint.iteration, checkpoint.epoch, **habits)
     advice = "" if checkpoint.network else arch_advice(dialect)
-    return dataclasses.replace(checkpoint, origin=Origin("djl", dialect.settings(), advice))
+    origin = replace(checkpoint.origin, settings=dialect.settings(), arch_advice=advice)
+    return dataclasses.replace(checkpoint, origin=origin)
 
 
 def _with_sidecar(params: ParamsFile, sidecar: Sidecar) -> Checkpoint:
@@ -128,9 +130,8 @@ def _with_yaml(checkpoint: Checkpoint, params: ParamsFile, file: Path, findings:
 
 
 def _stale(companion: Path, file: Path, content: str) -> Finding:
-    return Finding(
-        "dropped", companion.name, f"it is stale, having been saved with another {file.name}, so {content} are not used"
-    )
+    detail = f"it is stale: {file.name} was replaced or cut short after it was saved, so {content} are not used"
+    return Finding("dropped", companion.name, detail)
 
 
 def _file_findings(path: Path, file: Path, params: ParamsFile) -> list[Finding]:

@@ -3,6 +3,7 @@
 `encoded` is always the bytes as found, in hex. The other fields are what those bytes say.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -20,6 +21,8 @@ SEQUENTIAL = "Sequential"
 # An activation, a pool, a flatten, a Dropout, a ParallelBlock and an old SequentialBlock all leave the same record.
 BARE = "Block"
 CUSTOM = "Custom"
+# DJL names its next save after a loaded `Epoch`, and so would replace a good file. It only passes the other one on.
+DJL_EPOCH, OWN_EPOCH = "Epoch", "CompletedEpochs"
 
 
 class Header(Record, frozen=True):
@@ -28,6 +31,11 @@ class Header(Record, frozen=True):
     inputs: tuple[tuple[str, Sizes], ...]
     properties: tuple[tuple[str, str], ...]
     encoded: Hex
+
+    @property
+    def epoch(self) -> int:
+        stated = (dict(self.properties).get(key, "") for key in (DJL_EPOCH, OWN_EPOCH))
+        return next((int(text) for text in stated if re.fullmatch(r"[0-9]{1,10}", text)), 0)
 
 
 class ParameterRecord(Record, frozen=True):

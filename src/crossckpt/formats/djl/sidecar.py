@@ -57,6 +57,7 @@ class Function(Member, frozen=True):
     java_class: str | None = msgspec.field(name="class", default=None)
     name: str | None = None
     captured: list[Any] | None = None
+    may_stop_gradient: bool | None = None
     sample: Sample | None = None
     sample_error: str | None = None
 

@@ -122,8 +122,11 @@ def _probe(native: Native, dialect: Dialect, store: _Store) -> Probe | None:
 
 
 def _original(checkpoint: Checkpoint, stored: Mapping[str, Tensor], dialect: Dialect, store: _Store) -> Original:
+    source = checkpoint.origin
+    has_module_names = source.format == "pytorch" or source.has_module_names
+    origin = Origin("djl", has_module_names=has_module_names, departures=source.departures)
     return Original(
-        describe(dataclasses.replace(checkpoint, origin=Origin("djl"))),
+        describe(dataclasses.replace(checkpoint, origin=origin)),
         tuple(
             (name, None if stored.get(name) is tensor else store.add(f"original/{name}", tensor))
             for name, tensor in checkpoint.tensors.items()

@@ -11,12 +11,12 @@ from crossckpt.formats.djl.naming import role_of
 from crossckpt.formats.djl.native import Native
 from crossckpt.formats.djl.parameters import new_parameter
 from crossckpt.formats.djl.parser import new_header
-from crossckpt.formats.djl.records import BlockRecord, Dialect
+from crossckpt.formats.djl.records import DJL_EPOCH, OWN_EPOCH, BlockRecord, Dialect
 from crossckpt.formats.djl.tree import Tree
 
 
 def new_dialect(tree: Tree, native: Native, model_name: str, *, loss_holds_head: bool) -> Dialect:
-    """For the current release. It has no `Epoch` property, with which DJL's next save would replace this very file."""
+    """For the current release."""
     blocks, names = [], []
     for each in tree.walk():
         own = [each.node.tensors[role_of(local)] for local in each.block.parameters if each.node]
@@ -39,12 +39,13 @@ def still_fits(dialect: Dialect, native: Native) -> bool:
     )
 
 
-def without_old_epoch(dialect: Dialect, checkpoint: Checkpoint) -> Dialect:
-    """DJL names its next save after a loaded `Epoch`, and so would replace a good file. Only a plain copy keeps it."""
+def with_present_epoch(dialect: Dialect, checkpoint: Checkpoint) -> Dialect:
+    """Only a plain copy keeps DJL's own `Epoch` property."""
     header = dialect.header
     if header is None or (dialect.iteration, dialect.epoch) == (checkpoint.iteration, checkpoint.epoch):
         return dialect
-    properties = tuple(pair for pair in header.properties if pair[0] != "Epoch")
+    properties = tuple(pair for pair in header.properties if pair[0] not in (DJL_EPOCH, OWN_EPOCH))
+    properties += ((OWN_EPOCH, str(checkpoint.epoch)),) if checkpoint.epoch else ()
     return replace(dialect, header=new_header(header.name, header.data_type, header.inputs, properties))
 
 

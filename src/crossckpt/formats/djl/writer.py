@@ -27,7 +27,7 @@ from crossckpt.formats.djl.parameters import LARGEST_TENSOR
 from crossckpt.formats.djl.records import Dialect, dialect_of
 from crossckpt.formats.djl.sidecar import is_sidecar
 from crossckpt.formats.djl.sidecar_writer import write_sidecar
-from crossckpt.formats.djl.stored import file_pieces, new_dialect, still_fits, stored_tensors, without_old_epoch
+from crossckpt.formats.djl.stored import file_pieces, new_dialect, still_fits, stored_tensors, with_present_epoch
 from crossckpt.formats.djl.tree import Tree, block_tree
 
 
@@ -40,6 +40,7 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
         output = FileOutput(path, lambda stream: stream.writelines(mxnet.rebuilt(checkpoint) or ()))
         return WritePlan(tuple(weights_only_findings(checkpoint)), output)
     native, dialect, tree, findings = _kept_records(checkpoint) or _new_records(checkpoint, path)
+    dialect = with_present_epoch(dialect, checkpoint)
     stored, digest = stored_tensors(dialect, native), hashlib.sha256()
     companions: list[Companion] = []
     # A sidecar that is there already would be stale, and the helper would refuse the file.
@@ -73,7 +74,7 @@ def _kept_records(checkpoint: Checkpoint) -> _Records | None:
     native = to_native(checkpoint, loss_holds_head=holds_head)
     if not still_fits(dialect, native) or holds_head != dialect.loss_holds_head:
         return None
-    dialect, findings = without_old_epoch(dialect, checkpoint), list(native.findings)
+    findings = list(native.findings)
     if native.network is None:
         return native, dialect, None, findings
     try:
@@ -114,8 +115,7 @@ def _new_records(checkpoint: Checkpoint, path: Path) -> _Records:
 
 
 def _has_more_than_tensors(checkpoint: Checkpoint, dialect: Dialect) -> bool:
-    stated = dict(dialect.header.properties).get("Epoch") if dialect.header else None
-    has_own_epoch = checkpoint.epoch and str(checkpoint.epoch) != stated
+    has_own_epoch = checkpoint.epoch != (dialect.header.epoch if dialect.header else 0)
     parts = [checkpoint.network, checkpoint.optimizer, checkpoint.objective, checkpoint.frozen, checkpoint.iteration]
     return bool(any(parts) or has_own_epoch or len(set(dialect.tensor_names)) < len(dialect.tensor_names))
 
