@@ -1,10 +1,14 @@
 """Joining a file's tensors to --arch."""
 
+import dataclasses
+import runpy
+
 import numpy as np
 import pytest
 import torch
 
 import crossckpt
+from tests.formats.djl.foreign_runs import bare_file, new_run
 from tests.formats.djl.saved_runs import DJL, XOR, assert_continues_as_djl, findings_of, without_sidecar
 from tests.support import onnx_outputs, relative_error
 
@@ -15,6 +19,21 @@ def make():
     return nn.Sequential(
         nn.Conv2d(2, 3, (3, 2), padding=(1, 0), bias=False), nn.BatchNorm2d(3, 1e-3, 0.2), nn.ReLU(), nn.MaxPool2d(2),
         nn.Conv2d(3, 5, (2, 1)), nn.ReLU(), nn.Flatten(), nn.Linear(20, 3))
+"""
+HEAD_FIRST = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, inputs=5):
+        super().__init__()
+        self.head = nn.Linear(6, 3)
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(inputs, 7), nn.ReLU(), nn.Linear(7, 6), nn.ReLU())
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+def wider():
+    return Net(8)
 """
 
 
@@ -69,6 +88,23 @@ def test_a_torch_module_gives_its_names_to_slots_groups_and_steps(tmp_path):
     assert files[0].read_bytes() == (DJL / "cnn_bn_adam/model-0000.params").read_bytes()
 
 
+def test_the_module_given_as_arch_and_its_plain_optimizer_load_the_result(tmp_path):
+    arch = written(tmp_path, "net.py", HEAD_FIRST)
+    crossckpt.convert(DJL / "mlp_adam", tmp_path / "m.pt", arch=f"{arch}:Net")
+    saved, model = torch.load(tmp_path / "m.pt"), runpy.run_path(arch)["Net"]()
+    model.load_state_dict(saved["model"])
+    (optimizer := torch.optim.Adam(model.parameters())).load_state_dict(saved["optimizer"])
+    slots = crossckpt.load(DJL / "mlp_adam").slots
+    for layer, name in [(model.body[1], "02Linear"), (model.body[3], "04Linear"), (model.head, "06Linear")]:
+        found = optimizer.state[layer.weight]["exp_avg"]
+        np.testing.assert_array_equal(found, slots[f"{name}.weight"]["first_moment"].numpy())
+
+
+def test_a_module_for_another_input_gets_the_table_too(tmp_path, cli):
+    found = mismatches(cli, DJL / "mlp_adam", "--arch", written(tmp_path, "net.py", HEAD_FIRST) + ":wider")
+    assert found == [("shape", "02Linear.weight (body.1.weight)", [7, 8], [7, 5]), ("size", "all tensors", 132, 111)]
+
+
 def test_an_arch_that_agrees_with_the_sidecar_changes_nothing():
     assert assert_continues_as_djl(DJL / "mlp_adam", "mlp_adam", arch="mlp:5,7,6,3").findings == ()
 
@@ -113,6 +149,39 @@ def test_padding_that_contradicts_the_recorded_shapes_is_a_mismatch(tmp_path, cl
     """
     found = mismatches(cli, without_sidecar("cnn_bn_adam", tmp_path), "--arch", written(tmp_path, "a.yaml", yaml))
     assert found == [("shape", "input of 02BatchNorm", [3, 6, 5], [3, 7, 5])]
+
+
+def test_the_recorded_shapes_also_check_a_network_with_an_open_axis(tmp_path, cli):
+    run = new_run("input: [2, 9]\nlayers: [conv: {out_channels: 2, kernel: 3}, conv: {out_channels: 2, kernel: 2}]")
+    params = bare_file(run, tmp_path)
+    yaml = "input: [2, %s]\nlayers: [conv: {out_channels: 2, kernel: 3, stride: 2}, conv: {out_channels: 2, kernel: 2}]"
+    found = mismatches(cli, params, "--arch", written(tmp_path, "a.yaml", yaml % "any"))
+    assert found == [("shape", "input of 02Conv1d", [2, 4], [2, 7])]
+    assert findings_of(crossckpt.load(params, arch=written(tmp_path, "b.yaml", yaml % 15))) == [("interface", "input")]
+
+
+def test_an_embedding_is_not_taken_for_a_dense_layer(tmp_path, cli):
+    arch = written(tmp_path, "a.yaml", "input: [2]\nlayers: [dense: {out_features: 3, bias: no}]")
+    assert mismatches(cli, DJL / "cases/wemb-0000.params", "--arch", arch) == [
+        ("value", "00Embedding", "Dense", "Embedding")
+    ]
+
+
+def test_a_sequential_that_returns_every_child_s_output_is_reported(tmp_path):
+    root = bytes.fromhex(crossckpt.load(XOR).origin.settings["blocks"][0]["encoded"])
+    (tmp_path / "m.params").write_bytes(XOR.read_bytes().replace(root, root[:-1] + b"\1", 1))
+    assert findings_of(crossckpt.load(tmp_path / "m.params", arch="mlp:2,10,10,10,1")) == [("assumed", "network")]
+
+
+def test_a_source_s_own_network_says_in_which_order_its_tensors_run(tmp_path):
+    run = new_run("input: [3]\nlayers: [{dense: 3, name: first}, relu, {dense: 3, name: second}]")
+    crossckpt.save(dataclasses.replace(run, tensors=dict(reversed(run.tensors.items()))), path := tmp_path / "m.params")
+    same = crossckpt.load(path, arch="mlp:3,3,3")
+    assert [node.tensors["weight"] for node in same.network.nodes if node.tensors] == ["first.weight", "second.weight"]
+    assert same.findings == ()
+
+    swapped = written(tmp_path, "a.yaml", "layers: [{dense: 3, name: second}, relu, {dense: 3, name: first}]")
+    assert findings_of(crossckpt.load(path, arch=swapped)) == [("approximated", "network")]
 
 
 def test_a_block_that_the_arch_leaves_out_is_reported(tmp_path):

@@ -1,5 +1,6 @@
 """Turns --arch into a network, and fits a file's tensors to it."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from crossckpt import formats
 from crossckpt.arch.mlp import mlp_architecture
 from crossckpt.containers.text import read_text
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.errors import UnreadableError, UsageError
+from crossckpt.core.errors import CrossckptError, MismatchError, UnreadableError, UsageError
 from crossckpt.core.exchange import Architecture, Hints
 from crossckpt.core.layers import TensorSpec
 from crossckpt.formats.djl.records import dialect_of
@@ -34,9 +35,7 @@ def resolve(spec: str, input_shape: tuple[int, ...] | None, source: Checkpoint |
     if re.match(r"\s*mlp\s*:", spec, re.IGNORECASE):
         return mlp_architecture(spec, input_shape, recorded_shape)
     if is_torch_module(spec):
-        from crossckpt.arch.torch_module import load_architecture  # Imports torch.
-
-        return load_architecture(spec, input_shape or recorded_shape)
+        return _of_module(spec, input_shape, recorded_shape)
     if is_nntrainer_ini(spec):
         from crossckpt.formats.nntrainer import architecture
 
@@ -60,6 +59,19 @@ def resolve(spec: str, input_shape: tuple[int, ...] | None, source: Checkpoint |
     return printed_architecture(text, str(path), dialect, input_shape)
 
 
+def _of_module(spec: str, input_shape: tuple[int, ...] | None, recorded_shape: tuple[int, ...] | None) -> Architecture:
+    from crossckpt.arch.torch_module import load_architecture  # Imports torch.
+
+    try:
+        return load_architecture(spec, input_shape or recorded_shape)
+    except MismatchError:
+        if recorded_shape and not input_shape:
+            # On its own input, the module can be compared with the file tensor by tensor.
+            with contextlib.suppress(CrossckptError):
+                return load_architecture(spec, None)
+        raise
+
+
 def _of_checkpoint(path: Path, input_shape: tuple[int, ...] | None) -> Architecture:
     other = formats.of_source(path).reader().read(path, Hints())
     if other.network is None:
@@ -74,5 +86,5 @@ def _of_checkpoint(path: Path, input_shape: tuple[int, ...] | None) -> Architect
         network,
         {name: TensorSpec(tensor.shape, name in other.buffers) for name, tensor in other.tensors.items()},
         other.aliases,
-        has_names=other.origin.format == "pytorch",
+        has_names=other.origin.format == "pytorch" or other.origin.has_module_names,
     )

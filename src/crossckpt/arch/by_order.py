@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from crossckpt.core.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ class _Slot:
 
 
 _Layer = dict[str, _Slot]
+_Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass
@@ -34,9 +35,10 @@ class _Pairing:
 
 def pair_by_order(checkpoint: Checkpoint, architecture: Architecture) -> tuple[dict[str, str], list[Finding]]:
     """The architecture's name for each of the file's tensors. Raises MismatchError with every difference."""
-    stored = _layers({name: tensor.shape for name, tensor in checkpoint.tensors.items()}, checkpoint.network)
+    found = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+    stored = _layers(_as_run(found, checkpoint.network), checkpoint.network)
     shapes = {name: spec.shape for name, spec in architecture.tensors.items() if name not in architecture.aliases}
-    running = {name: shapes[name] for name in architecture.network.tensor_specs() if name in shapes} | shapes
+    running = _as_run(shapes, architecture.network)
     # A module can declare its layers in one order and call them in another.
     pairings = [_pair(stored, _layers(order, architecture.network)) for order in (running, shapes)]
     fitting = [pairing.names for pairing in pairings if not pairing.mismatches]
@@ -53,7 +55,11 @@ def pair_by_order(checkpoint: Checkpoint, architecture: Architecture) -> tuple[d
     return fitting[0], findings
 
 
-def _layers(shapes: Mapping[str, tuple[int, ...]], network: Network | None) -> list[_Layer]:
+def _as_run(shapes: _Shapes, network: Network | None) -> _Shapes:
+    return {name: shapes[name] for name in (network.tensor_specs() if network else ()) if name in shapes} | shapes
+
+
+def _layers(shapes: _Shapes, network: Network | None) -> list[_Layer]:
     nodes = network.nodes if network else ()
     places = {name: (node.name, role) for node in reversed(nodes) for role, name in node.tensors.items()}
     layers: dict[str, _Layer] = {}

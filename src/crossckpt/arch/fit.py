@@ -26,6 +26,7 @@ def fit(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
     """Raises MismatchError with every difference, not only the first."""
     previous, file_has_names = checkpoint.network, checkpoint.origin.format in _ORIGINS_WITH_NAMES
     findings = [*checkpoint.findings, *architecture.findings]
+    new_names: dict[str, str] = {}
     same_names = set(checkpoint.tensors) == set(architecture.tensors) - set(architecture.aliases)
     if not (same_names or (file_has_names and architecture.has_names)):
         names, doubts = pair_by_order(checkpoint, architecture)
@@ -33,14 +34,14 @@ def fit(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
         spare = {name: checkpoint.tensors[name] for name in checkpoint.tensors if name not in names}
         if architecture.has_names:
             unique = UniqueNames(architecture.tensors)
-            names |= {name: unique.claim(name) for name in spare}
-            checkpoint = renamed_checkpoint(checkpoint, names)
+            new_names = names | {name: unique.claim(name) for name in spare}
+            checkpoint = renamed_checkpoint(checkpoint, new_names, architecture.tensors)
         else:
             own = {new: old for old, new in names.items()}
             architecture = renamed_architecture(architecture, own, checkpoint.aliases)
-        counters = {names.get(name, name): TensorSpec(tensor.shape, True) for name, tensor in spare.items()}
+        counters = {new_names.get(name, name): TensorSpec(tensor.shape, True) for name, tensor in spare.items()}
         architecture = dataclasses.replace(architecture, tensors={**architecture.tensors, **counters})
-    if previous and _computation(previous) != _computation(architecture.network):
+    if previous and _computation(previous, new_names) != _computation(architecture.network, {}):
         findings.append(Finding("approximated", "network", "--arch replaces the network that the source describes"))
     return _joined(checkpoint, architecture, previous, tuple(findings))
 
@@ -113,8 +114,8 @@ def _with_output_names(network: Network, names: list[str]) -> Network:
     return replace(network, outputs=tuple(replace(a, name=b) for a, b in zip(network.outputs, names, strict=True)))
 
 
-def _computation(network: Network) -> object:
-    """What a network computes, without its names and its layers that change nothing."""
+def _computation(network: Network, new_names: Mapping[str, str]) -> object:
+    """What a network computes, and from which tensors, without its layers' names or those that change nothing."""
     shapes = network.shapes()
     numbers = {each.name: number for number, each in enumerate(network.inputs)}
     steps: list[object] = [None] * len(numbers)
@@ -126,5 +127,6 @@ def _computation(network: Network) -> object:
         if getattr(layer, "counts_batches", False):
             layer = replace(layer, counts_batches=False)
         numbers[node.name] = len(steps)
-        steps.append((layer, [numbers[name] for name in node.inputs]))
+        tensors = {role: new_names.get(name, name) for role, name in node.tensors.items() if role != COUNTER}
+        steps.append((layer, tensors, [numbers[name] for name in node.inputs]))
     return steps, [numbers[output.node] for output in network.outputs]

@@ -13,17 +13,25 @@ from crossckpt.core.names import UniqueNames
 TENSOR_NAMES = "tensor_names"
 
 
-def renamed_checkpoint(checkpoint: Checkpoint, names: Mapping[str, str]) -> Checkpoint:
-    """`names` covers every tensor. The network is left out, since the caller brings another."""
+def renamed_checkpoint(checkpoint: Checkpoint, names: Mapping[str, str], declared: Iterable[str]) -> Checkpoint:
+    """`names` covers every tensor. The network is left out, since the caller brings another.
+
+    Each group takes the `declared` order of the new names, because a module's optimizer loads its state by position.
+    """
+    positions = {name: position for position, name in enumerate(declared)}
 
     def each_of(old: Iterable[str]) -> tuple[str, ...]:
         return tuple(names.get(name, name) for name in old)
 
-    optimizer, objective, origin = checkpoint.optimizer, checkpoint.objective, checkpoint.origin
+    def as_declared(old: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(each_of(old), key=lambda name: positions.get(name, len(positions))))
+
+    optimizer, objective = checkpoint.optimizer, checkpoint.objective
+    origin = replace(checkpoint.origin, has_module_names=True)
     if optimizer:
         optimizer = replace(
             optimizer,
-            groups=tuple(replace(group, parameters=each_of(group.parameters)) for group in optimizer.groups),
+            groups=tuple(replace(group, parameters=as_declared(group.parameters)) for group in optimizer.groups),
             clipping=tuple(replace(clip, parameters=each_of(clip.parameters)) for clip in optimizer.clipping),
             steps={names[name]: count for name, count in optimizer.steps.items()},
         )
