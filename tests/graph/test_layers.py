@@ -301,3 +301,22 @@ def test_a_depthwise_convolution_leaves_its_neighbours_memory_alone(rank):
     check(
         chain((4, *sizes), *front, *separable, core.GlobalPool("average"), core.Dense(8, 3)), rows(4, *sizes), reference
     )
+
+
+def test_a_recurrent_layer_can_be_used_twice_on_one_step():
+    module, layer = nn.LSTM(5, 5, 2, bias=False, batch_first=True), core.Recurrent("lstm", 5, 5, 2, biases=0)
+    first = Node.of("r", layer, "table")
+    nodes = (Node.of("table", core.Embedding(7, 5), "input"), first, Node("again", layer, ("r",), first.tensors))
+
+    def reference(x, tensors, training):
+        x, own = tensors["table.weight"][x], {role: tensors[name] for role, name in first.tensors.items()}
+        for _ in range(2):
+            x = torch.func.functional_call(module, own, (x,))[0]
+        return functional.linear(x[:, -1], tensors["head.weight"], tensors["head.bias"])
+
+    nodes += (Node.of("last", core.Select(1, -1), "again"), Node.of("head", core.Dense(5, 2), "last"))
+    check(
+        Network((Input("input", (1,), "int64"),), nodes, (Output("output", "head"),)),
+        np.array([[0], [6], [2]]),
+        reference,
+    )

@@ -49,8 +49,7 @@ def with_backward_pass(forward: ForwardGraph, parameters: Iterable[str]) -> tupl
 
 
 def run_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
-    session = _onnxruntime().InferenceSession(model.SerializeToString(), _options(), ["CPUExecutionProvider"])
-    return list(session.run(None, dict(inputs)))
+    return list(_session(model).run(None, dict(inputs)))
 
 
 class BoundSession:
@@ -58,7 +57,7 @@ class BoundSession:
 
     def __init__(self, model: onnx.ModelProto, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
         self._arrays = [*inputs.values(), *outputs.values()]  # The binding holds bare addresses.
-        self._session = _onnxruntime().InferenceSession(model.SerializeToString(), _options(), ["CPUExecutionProvider"])
+        self._session = _session(model)
         self._binding = self._session.io_binding()
         for bind, arrays in [(self._binding.bind_input, inputs), (self._binding.bind_output, outputs)]:
             for name, array in arrays.items():
@@ -66,6 +65,13 @@ class BoundSession:
 
     def run(self) -> None:
         self._session.run_with_iobinding(self._binding)
+
+
+def _session(model: onnx.ModelProto) -> Any:
+    # This fusion can lose an input when both terms of a sum are products, as in a recurrent layer without biases.
+    return _onnxruntime().InferenceSession(
+        model.SerializeToString(), _options(), ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+    )
 
 
 def _options() -> Any:
