@@ -86,5 +86,6 @@ def _with_network(path: Path, source_format: formats.Format, hints: Hints) -> Ch
 def _with_departures(checkpoint: Checkpoint) -> Checkpoint:
     """Whoever is handed a converted run must hear of a drift too, and not only the one who converted it."""
     findings = tuple(dict.fromkeys([*checkpoint.origin.departures, *checkpoint.findings]))
-    origin = replace(checkpoint.origin, departures=tuple(each for each in findings if each.kind == "approximated"))
+    lasting = (each for each in findings if each.kind == "approximated" or each.is_dropped_optimizer)
+    origin = replace(checkpoint.origin, departures=tuple(lasting))
     return dataclasses.replace(checkpoint, findings=findings, origin=origin)

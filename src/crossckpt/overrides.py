@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -10,10 +11,11 @@ from msgspec.structs import replace
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import MismatchError, UsageError
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Activation, Softmax
+from crossckpt.core.layers import Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.optimizer import Group, Momentum, Optimizer
+from crossckpt.core.output_kinds import output_kind
 from crossckpt.core.schedules import Constant
 from crossckpt.core.shapes import ShapeError, agree, position
 from crossckpt.formats import conventions_of
@@ -56,9 +58,10 @@ def with_example_shape(checkpoint: Checkpoint, shape: tuple[int, ...]) -> Checkp
 
 
 def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
-    template = _look_up("--loss", name, conventions_of(checkpoint.origin.format).losses)
+    family = re.sub(r"[-_]with[-_]logits$", "", name, flags=re.IGNORECASE)
+    template = _look_up("--loss", family, conventions_of(checkpoint.origin.format).losses)
     network, before = checkpoint.require_network("--loss"), checkpoint.objective
-    losses = tuple(_loss_on(network, output.name, template) for output in network.outputs)
+    losses = tuple(_loss_on(network, output.name, template, family != name) for output in network.outputs)
     findings = []
     if before and before.losses != losses:
         findings.append(Finding("approximated", "loss", f"--loss {name} replaces the source's own loss"))
@@ -66,7 +69,13 @@ def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
     for loss in losses:
         if loss.output_is == "probabilities" and takes_logits and loss.kind == "cross_entropy":
             detail = "the network ends in a softmax, so the loss takes the log of it and applies no second softmax"
-            findings.append(Finding("assumed", loss.output, f"{detail}; --loss nll takes the output as it is"))
+            findings.append(
+                Finding(
+                    "assumed",
+                    loss.output,
+                    f"{detail}; --loss cross-entropy-with-logits applies one, and nll takes no log",
+                )
+            )
     return _changed(checkpoint, findings, objective=Objective(losses, before.penalties if before else ()))
 
 
@@ -110,7 +119,7 @@ def with_optimizer(checkpoint: Checkpoint, name: str, rate: float | None) -> Che
 def with_default_optimizer(checkpoint: Checkpoint, rate: float | None = None) -> Checkpoint:
     """Adam, unless the source had an optimizer that could not be read. What replaces that is for the user to say."""
     for finding in checkpoint.findings:
-        if (finding.kind, finding.subject) == ("dropped", "optimizer"):
+        if finding.is_dropped_optimizer:
             raise UsageError(f"The source's optimizer is dropped: {finding.detail}. Pass --optimizer to start another.")
     return with_optimizer(checkpoint, "adam", rate)
 
@@ -132,19 +141,20 @@ def with_fresh_optimizer(checkpoint: Checkpoint) -> Checkpoint:
     return dataclasses.replace(checkpoint, optimizer=optimizer, slots={}, iteration=0)
 
 
-def _loss_on(network: Network, output: str, template: Loss) -> Loss:
+def _loss_on(network: Network, output: str, template: Loss, takes_logits: bool) -> Loss:
     loss, last = replace(template, output=output), network.node_of(output).layer
     shape = network.shapes()[network.node_of(output).name]
     if loss.kind == "cross_entropy" and len(shape) > 1:
         # The classes are not on axis 1 where a softmax says otherwise, or in rows such as nntrainer's [1, 1, classes].
         axis = last.axis if isinstance(last, Softmax) else -1 if shape[0] == 1 else loss.class_axis
         loss = loss if position(shape, axis) == position(shape, loss.class_axis) else replace(loss, class_axis=axis)
-    if loss.output_is != "logits":
+    if takes_logits or loss.output_is != "logits":
         return loss
-    if loss.kind == "cross_entropy" and isinstance(last, Softmax):
-        return replace(loss, output_is="log_probabilities" if last.log else "probabilities")
-    if loss.kind == "binary_cross_entropy" and isinstance(last, Activation) and last.kind == "sigmoid":
-        return replace(loss, output_is="probabilities")
+    match loss.kind, output_kind(network, output):
+        case ("cross_entropy", "log_distribution"):
+            return replace(loss, output_is="log_probabilities")
+        case ("cross_entropy", "distribution") | ("binary_cross_entropy", "distribution" | "probability"):
+            return replace(loss, output_is="probabilities")
     return loss
 
 

@@ -28,6 +28,10 @@ IDENTITY, SIGMOID = core.Activation("identity"), core.Activation("sigmoid")
         ("cross-entropy", core.Softmax(log=True), INDICES, functional.cross_entropy),
         ("nll", core.Softmax(log=True), INDICES, functional.cross_entropy),
         ("nll", IDENTITY, INDICES, functional.nll_loss),
+        ("cross-entropy-with-logits", core.Softmax(), INDICES, lambda z, y: functional.cross_entropy(z.softmax(1), y)),
+        ("cross-entropy", SIGMOID, INDICES, lambda z, y: functional.cross_entropy(z.sigmoid(), y)),
+        ("bce", core.Softmax(), SHARES, lambda z, y: functional.binary_cross_entropy(z.softmax(1), y)),
+        ("bce-with-logits", SIGMOID, SHARES, lambda z, y: functional.binary_cross_entropy_with_logits(z.sigmoid(), y)),
         ("bce", IDENTITY, SHARES, functional.binary_cross_entropy_with_logits),
         ("bce", SIGMOID, SHARES, lambda z, y: functional.binary_cross_entropy(z.sigmoid(), y)),
     ],
@@ -45,6 +49,15 @@ def test_cross_entropy_over_positions_takes_its_classes_from_axis_1():
         labels,
         functional.cross_entropy,
     )
+
+
+def test_probabilities_stay_probabilities_through_a_clamp_and_a_reshape():
+    network = chain((3,), core.Dense(3, 4), SIGMOID, core.Activation("clip", 0.3, 0.8), core.Reshape((2, 2)))
+
+    def reference(z, y):
+        return functional.binary_cross_entropy(z.sigmoid().clamp(0.3, 0.8).view(6, 2, 2), y)
+
+    compare(network, "bce", RANDOM.normal(size=(6, 3)), SHARES.reshape(6, 2, 2), reference)
 
 
 def test_an_output_of_one_number_for_each_row_has_a_loss():

@@ -21,6 +21,10 @@ class Finding:
     subject: str
     detail: str
 
+    @property
+    def is_dropped_optimizer(self) -> bool:
+        return (self.kind, self.subject) == ("dropped", "optimizer")
+
 
 def require_exact(findings: Iterable[Finding]) -> None:
     """What --strict means: only `interface` findings may remain."""

@@ -44,4 +44,7 @@ def test_an_optimizer_that_cannot_be_read_is_not_replaced_unasked(tmp_path):
     *_, options = saved_run(tmp_path, torch.optim.RMSprop)
     with pytest.raises(crossckpt.UsageError, match="--optimizer"):
         crossckpt.Trainer(tmp_path / "run.pt", **options)
+    crossckpt.convert(tmp_path / "run.pt", tmp_path / "run.crossckpt", **options)
+    with pytest.raises(crossckpt.UsageError, match="--optimizer"):
+        crossckpt.Trainer(tmp_path / "run.crossckpt")
     assert crossckpt.Trainer(tmp_path / "run.pt", optimizer="sgd", **options).train(DATA)
