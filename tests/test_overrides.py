@@ -3,7 +3,11 @@
 import pytest
 
 import crossckpt
+from crossckpt.core.checkpoint import Origin
+from crossckpt.core.layers import Activation, Dense
 from crossckpt.core.optimizer import Adam, Regularization
+from crossckpt.overrides import with_loss
+from tests.builders import chain, checkpoint_of
 from tests.support import FIXTURES
 
 
@@ -65,6 +69,13 @@ def test_another_loss_wins_with_a_finding():
     checkpoint = load("mlp_adam", loss="mse")
     assert [loss.kind for loss in checkpoint.objective.losses] == ["squared_error"]
     assert subjects(checkpoint) == [("approximated", "loss")]
+
+
+def test_a_sigmoid_before_djls_binary_cross_entropy_is_pointed_out():
+    bare = checkpoint_of(chain((3,), Dense(3, 2), Activation("sigmoid")), objective=None, origin=Origin("djl"))
+    (finding,) = with_loss(bare, "bce").findings
+    assert (finding.kind, "--loss bce-with-logits" in finding.detail) == ("assumed", True)
+    assert not with_loss(bare, "bce-with-logits").findings
 
 
 def test_an_input_shape_fixes_the_sizes_that_the_source_leaves_free():

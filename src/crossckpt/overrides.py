@@ -22,6 +22,8 @@ from crossckpt.formats import conventions_of
 
 T = TypeVar("T")
 
+# Where the framework's stock loss would apply its own softmax or sigmoid after the network's.
+_USUALLY_ON_LOGITS = {("pytorch", "cross_entropy"), ("djl", "cross_entropy"), ("djl", "binary_cross_entropy")}
 _SYNONYMS = {"bce": "binary-cross-entropy", "crossentropy": "cross-entropy", "nesterovs": "nesterov"}
 
 
@@ -65,17 +67,11 @@ def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
     findings = []
     if before and before.losses != losses:
         findings.append(Finding("approximated", "loss", f"--loss {name} replaces the source's own loss"))
-    takes_logits = checkpoint.origin.format in ("pytorch", "djl")
     for loss in losses:
-        if loss.output_is == "probabilities" and takes_logits and loss.kind == "cross_entropy":
-            detail = "the network ends in a softmax, so the loss takes the log of it and applies no second softmax"
-            findings.append(
-                Finding(
-                    "assumed",
-                    loss.output,
-                    f"{detail}; --loss cross-entropy-with-logits applies one, and nll takes no log",
-                )
-            )
+        if loss.output_is == "probabilities" and (checkpoint.origin.format, loss.kind) in _USUALLY_ON_LOGITS:
+            function = "softmax" if loss.kind == "cross_entropy" else "sigmoid"
+            detail = f"the network gives probabilities, so the loss applies no second {function}"
+            findings.append(Finding("assumed", loss.output, f"{detail}; --loss {family}-with-logits applies one"))
     return _changed(checkpoint, findings, objective=Objective(losses, before.penalties if before else ()))
 
 
