@@ -9,6 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from crossckpt.cli import run
 
+# Tests also import onnxruntime themselves.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )

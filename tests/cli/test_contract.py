@@ -87,6 +87,17 @@ def test_version(cli):
     assert cli("--version").stdout == f"crossckpt {crossckpt.__version__}\n"
 
 
+def test_onnxruntimes_telemetry_is_off_before_it_loads(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    script = (
+        "import os, sys, crossckpt;"
+        "sys.addaudithook(lambda event, details: event == 'import' and details[0] == 'onnxruntime'"
+        " and print(os.environ.get('ORT_DISABLE_TELEMETRY')));"
+        "crossckpt.Trainer(sys.argv[1])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, ZIP], capture_output=True, text=True).stdout == "1\n"
+
+
 def heavy_imports(*arguments):
     script = (
         "import sys; from crossckpt.cli import run; assert run(sys.argv[1:]) == 0;"

@@ -1,5 +1,6 @@
 """The calls into onnxruntime."""
 
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -85,6 +86,8 @@ def _native() -> Any:
 
 
 def _onnxruntime() -> Any:
+    # Recent builds of plain onnxruntime send telemetry unless this is set before they load.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # On import it tries its own training package, which is not used here and spends seconds importing torch.
     modules: dict[str, Any] = sys.modules
     hide_training = "onnxruntime" not in modules
