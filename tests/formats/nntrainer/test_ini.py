@@ -115,6 +115,40 @@ def test_what_nntrainer_exports_and_cannot_load_is_written_back_so_that_it_can(t
     assert (text.count("iteration ="), text.count("loss_scale")) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    ("loss", "ends", "scale", "findings"),
+    [
+        ("loss = mse", "", 1, set()),
+        ("", "[end]\ntype = cross_softmax", 1, set()),
+        ("", "[end]\ntype = mse", 8, set()),
+        ("", "[a]\ntype = mse\n[b]\ntype = cross_softmax\ninput_layers = fc2", 1, {("approximated", "loss_scale")}),
+    ],
+)
+def test_a_loss_scale_multiplies_the_gradient_of_an_mse_layer_alone(loss, ends, scale, findings, tmp_path):
+    path = Case("fc_sgd_mse").copy_to(tmp_path, ("loss = mse", f"loss_scale = 8\n{loss}"))
+    with (tmp_path / "m.ini").open("a") as stream:
+        stream.write(f"\n{ends}")
+    checkpoint = crossckpt.load(path)
+    assert (checkpoint.optimizer.gradient_scale, kinds(checkpoint.findings)) == (scale, findings)
+    # Another rate makes the writer spell the training anew, where the scale must count once.
+    crossckpt.convert(path, tmp_path / "out.bin", lr=0.01)
+    written = crossckpt.load(tmp_path / "out.bin").optimizer
+    assert written.gradient_scale * written.groups[0].schedule.rate(0, 0) == pytest.approx(0.01 * scale)
+
+
+@pytest.mark.parametrize(
+    ("kind", "clip", "l2"), [("adam", 0, {0.75, 0.125}), ("adamw", 0, {0.5, 0.0}), ("adamw", 1, {0.75, 0.125})]
+)
+def test_adamw_ignores_a_layers_decay_unless_the_layer_is_clipped(kind, clip, l2, tmp_path):
+    keys = "weight_decay = 0.25\nbias_decay = 0.125\nweight_regularizer = l2norm\nweight_regularizer_constant = 0.5"
+    layer = f"[fc]\ntype = fully_connected\ninput_shape = 2\nunit = 1\nclip_grad_by_norm = {clip}\n{keys}"
+    (tmp_path / "m.ini").write_text(f"[Model]\n[Optimizer]\ntype = {kind}\n{layer}")
+    (tmp_path / "m.bin").write_bytes(bytes(20))
+    assert crossckpt.convert(tmp_path / "m.bin", tmp_path / "out.bin", target_format="nntrainer@0.6").findings == ()
+    for name in ["m.bin", "out.bin"]:
+        assert {group.regularization.l2 for group in crossckpt.load(tmp_path / name).optimizer.groups} == l2
+
+
 def test_an_ini_that_nntrainer_exported_gives_its_outputs(tmp_path):
     folder = ROOT / "written" / "layers_image"
     checkpoint = crossckpt.load(folder / "m.bin", arch=str(folder / "exported.ini"))

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.objective import Loss
 from crossckpt.core.optimizer import Adam, ClipNorm, ClipValue, Group, Momentum, Optimizer, Regularization, Sgd
 from tests.builders import chain, checkpoint_of, values
+from tests.formats.nntrainer import torch_models
 from tests.formats.nntrainer.recorded import Case, outputs_of
 from tests.support import folder_bytes, relative_error
 
@@ -242,11 +244,60 @@ def test_names_stay_text_and_come_back(tmp_path_factory, names):
     assert list(crossckpt.load(folder / "m.bin").tensors) == list(source.tensors)
 
 
-def test_the_users_own_ini_is_never_replaced(cli, tmp_path):
-    CASE.copy_to(tmp_path)
+@pytest.mark.parametrize("edit", [("ReLU", "tanh"), ("1e-2", "0.5"), ("[In]", "my notes")])
+def test_the_users_own_ini_is_never_replaced(edit, cli, tmp_path):
+    CASE.copy_to(tmp_path, edit)
     before = folder_bytes(tmp_path)
     outcome = cli("convert", CASE.folder / "end.bin", tmp_path / "m.bin", "--arch", CASE.ini, "--force")
     assert (outcome.code, folder_bytes(tmp_path)) == (2, before)
+
+
+@pytest.mark.parametrize(("epochs", "needed"), [(9, []), (2, ["epochs = 3"])])
+def test_a_run_resumes_in_place_beside_the_users_own_ini(epochs, needed, cli, tmp_path):
+    path = CASE.copy_to(tmp_path, ("Epochs = 2", f"Epochs = {epochs}"))
+    text = (tmp_path / "m.ini").read_bytes()
+    command = ["resume-train", path, "--data", CASE.folder / "data.npz", "--no-shuffle", "--out", path, "--json"]
+    assert (cli(*command).code, path.read_bytes()) == (2, CASE.bytes_of())
+    outcome = cli(*command, "--force", "--save-every", 2)
+    assert (outcome.json["files"], (tmp_path / "m.ini").read_bytes()) == ([str(path)], text)
+    assert [each["detail"].partition("[Model] has ")[2] for each in outcome.json["findings"]] == needed
+    found, expected = CASE.tensors_in(path.read_bytes()), CASE.tensors_in(CASE.bytes_of("end.bin"))
+    assert max(relative_error(found[key], array) for key, array in expected.items()) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("absent", "flags", "batch_size"),
+    [
+        ([], [], "32"),
+        (["objective"], ["--loss"], "32"),
+        (["optimizer"], ["--optimizer"], "32"),
+        (["objective", "optimizer"], ["--loss and --optimizer"], "1"),
+    ],
+)
+def test_an_ini_that_nntrainer_cannot_train_with_names_the_flags(absent, flags, batch_size, tmp_path):
+    result = crossckpt.save(dataclasses.replace(checkpoint_of(MLP), **dict.fromkeys(absent)), tmp_path / "m.bin")
+    assert [each.detail.partition("pass ")[2] for each in result.findings if each.subject == "training"] == flags
+    assert sections(tmp_path / "m.ini")["Model"]["batch_size"] == batch_size
+
+
+def test_an_optimizers_state_comes_back_in_the_order_of_a_module_that_defines_its_head_first(tmp_path):
+    model = torch_models.HeadFirst()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2, 3)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "source.pt")
+    crossckpt.convert(tmp_path / "source.pt", tmp_path / "m.bin", arch=f"{torch_models.__file__}:HeadFirst")
+    crossckpt.convert(tmp_path / "m.bin", tmp_path / "back.pt")
+    found = torch.load(tmp_path / "back.pt", weights_only=True)["optimizer"]["state"]
+    torch.testing.assert_close(found, optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("shape", "findings"), [((2, 4, 6), []), ((2, 6, 4), [("approximated", "network")])])
+def test_an_arch_that_takes_the_same_tensors_over_other_rows_is_reported(shape, findings, tmp_path):
+    layers = core.Conv(2, 2, WINDOW), core.Flatten(), core.Dense(48, 2)
+    crossckpt.save(checkpoint_of(chain((2, 4, 6), *layers)), tmp_path / "m.bin")
+    crossckpt.save(checkpoint_of(chain(shape, *layers)), tmp_path / "arch.crossckpt")
+    assert inexact(crossckpt.load(tmp_path / "m.bin", arch=str(tmp_path / "arch.crossckpt"))) == findings
 
 
 def test_a_device_may_rewrite_the_bin_but_another_runs_is_detected(tmp_path):

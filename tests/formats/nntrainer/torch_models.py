@@ -56,6 +56,16 @@ class Branches(nn.Module):
         return self.head(self.lstm(both.transpose(1, 2))[0])
 
 
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+        self.body = nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.head(torch.tanh(self.body(x)))
+
+
 BATCH, STEPS = 4, 5
 # name: (module, a row's shape, --loss, the loss, what nntrainer's output is of the module's)
 RUNS = {

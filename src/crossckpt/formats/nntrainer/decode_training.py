@@ -40,9 +40,10 @@ class Training:
 
 
 def training_of(ini: Ini, blueprint: Blueprint) -> Training:
-    # In running order, which is how a PyTorch optimizer would number them.
+    # A PyTorch optimizer loads its state by position: the source's, where that was noted, and else the running order.
     by_name = {each.name: each for each in blueprint.stored if each.is_trained}
     trained = [by_name[name] for name in blueprint.network.tensor_specs() if name in by_name]
+    trained.sort(key=lambda each: each.section.note.position or 0)
     # nntrainer prints half the constant times the norm, though it applies the gradient of the squared norm.
     penalties = tuple(
         Penalty(names, "l2_norm", constant / 2)
@@ -57,13 +58,23 @@ def training_of(ini: Ini, blueprint: Blueprint) -> Training:
     kind = optimizer_type(ini)
     section.require_known(["type", *_RULE_KEYS[kind], *_SCHEDULE_KEYS["exponential"], "iteration"])
     rule, schedule, decay = _rule(section, kind), _schedule(ini, section, kind), section.real("weight_decay", 0.0)
-    by_l2 = _by_value(trained, [_l2_constant(each) + _decay(each) for each in trained]) or {0.0: ()}
+    by_l2 = _by_value(trained, [_l2_constant(each) + _decay(ini, each) for each in trained]) or {0.0: ()}
     groups = tuple(Group(names, rule, schedule, Regularization(l2=l2, decay=decay)) for l2, names in by_l2.items())
     limits = _by_value(trained, [clip_limit(ini, each.section) for each in trained])
     clipping = tuple(ClipNorm(names, limit, CLIP_EPSILON) for limit, names in limits.items() if limit)
-    detail = "the layers have different limits; nntrainer holds each against the norm of all, crossckpt against its own"
-    findings = (Finding("approximated", "clip_grad_by_norm", detail),) if len(clipping) > 1 else ()
-    return Training(objective, Optimizer(groups, clipping=clipping), findings)
+    findings = []
+    if len(clipping) > 1:
+        detail = "the layers have different limits; nntrainer holds each against the norm of all, crossckpt its own"
+        findings.append(Finding("approximated", "clip_grad_by_norm", detail))
+    # In float32, nntrainer scales the gradient of an mse layer and never scales it back. `loss = mse` is not reached.
+    scaled = sum(layer.type == "mse" for layer in ini.layers)
+    scale = six_decimals(ini.model.real("loss_scale", 1.0)) or 1.0
+    is_uniform = scaled == len(blueprint.losses)
+    if scale != 1 and scaled and not is_uniform:
+        detail = f"nntrainer multiplies the gradient of the mse layers alone by {scale:g}, and crossckpt of none"
+        findings.append(Finding("approximated", "loss_scale", detail))
+    optimizer = Optimizer(groups, clipping=clipping, gradient_scale=scale if scaled and is_uniform else 1.0)
+    return Training(objective, optimizer, tuple(findings))
 
 
 def optimizer_section(ini: Ini) -> Section | None:
@@ -105,10 +116,12 @@ def _l2_constant(stored: Stored) -> float:
     return section.real("weight_regularizer_constant", 1.0) if applies else 0.0
 
 
-def _decay(stored: Stored) -> float:
+def _decay(ini: Ini, stored: Stored) -> float:
     decay = stored.section.real("bias_decay" if stored.is_bias else "weight_decay", 0.0)
+    # adamw passes over a layer's decay, but clipped layers are updated by other code, which does not.
+    is_passed_over = optimizer_type(ini) == "adamw" and not clip_limit(ini, stored.section)
     # A conv1d takes the keys for regularization, and does not hand them on to the convolution inside it.
-    return 0.0 if stored.section.type == "conv1d" else decay
+    return 0.0 if is_passed_over or stored.section.type == "conv1d" else decay
 
 
 def _rule(section: Section, kind: str) -> Rule:

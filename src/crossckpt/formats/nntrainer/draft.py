@@ -10,6 +10,7 @@ from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Embedding
 from crossckpt.core.network import Network
+from crossckpt.core.optimizer import Optimizer
 from crossckpt.core.shapes import show
 from crossckpt.formats.nntrainer import releases
 from crossckpt.formats.nntrainer.adapt_tensors import Adapted, adapt_tensors, as_it_is
@@ -93,7 +94,8 @@ def _trains_alike(own: Ini, blueprint: Blueprint, checkpoint: Checkpoint) -> boo
 
 
 def _new_draft(checkpoint: Checkpoint, network: Network, own: Ini | None, named: Release | None) -> Draft:
-    batch_size = checkpoint.run.batch_size or (_DEFAULT_BATCH_SIZE if checkpoint.objective else 1)
+    is_for_training = bool(checkpoint.objective or checkpoint.optimizer)
+    batch_size = checkpoint.run.batch_size or (_DEFAULT_BATCH_SIZE if is_for_training else 1)
     loss = encode_loss(network, checkpoint.objective, batch_size)
     adapted = adapt_tensors(checkpoint, loss.network)
     counters = [name for node in adapted.network.nodes if (name := node.tensors.get("num_batches_tracked"))]
@@ -117,14 +119,36 @@ def _new_draft(checkpoint: Checkpoint, network: Network, own: Ini | None, named:
             f"nntrainer's is the source's divided by {loss.factor:g}; the optimizer is rescaled to take the same steps"
         )
         findings.append(Finding("interface", "loss", detail))
-    if loss.types and checkpoint.objective and not checkpoint.run.batch_size:
-        is_summed = any(each.divide_by == "nothing" for each in checkpoint.objective.losses)
+    if absent := [
+        word for word, part in [("loss", checkpoint.objective), ("optimizer", checkpoint.optimizer)] if not part
+    ]:
+        detail = f"the source has no {' and no '.join(absent)}, so nntrainer cannot train with this .ini"
+        findings.append(
+            Finding("interface", "training", f"{detail}; pass {' and '.join(f'--{word}' for word in absent)}")
+        )
+    if is_for_training and not checkpoint.run.batch_size:
+        losses = checkpoint.objective.losses if checkpoint.objective and loss.types else ()
+        is_summed = any(each.divide_by == "nothing" for each in losses)
         detail = f"the source does not store it, so the .ini has batch_size = {batch_size}"
         cure = ", and the summed loss is rescaled for that; resume-train --batch-size records another"
         findings.append(
             Finding("assumed", "batch size", detail + cure) if is_summed else Finding("interface", "batch size", detail)
         )
-    return Draft(ini, blueprint_of(ini), adapted, release, loss.factor, None, findings)
+    blueprint = blueprint_of(ini)
+    if checkpoint.optimizer and ini.model.note.module_names:
+        _note_positions(blueprint, checkpoint.optimizer)
+    return Draft(ini, blueprint, adapted, release, loss.factor, None, findings)
+
+
+def _note_positions(blueprint: Blueprint, optimizer: Optimizer) -> None:
+    """A module may define its layers in another order than it runs them, and its optimizer's state goes by that."""
+    sections = {each.name: each.section for each in blueprint.stored}
+    listed = [name for group in optimizer.groups for name in group.parameters if name in sections]
+    layers = {sections[name].name: sections[name] for name in listed}
+    running = (sections[name].name for name in blueprint.network.tensor_specs() if name in sections)
+    if list(layers) != [name for name in dict.fromkeys(running) if name in layers]:
+        for position, section in enumerate(layers.values()):
+            section.note = replace(section.note, position=position)
 
 
 def _features(section: Section) -> list[str]:

@@ -22,6 +22,7 @@ from crossckpt.formats.nntrainer.releases import Release, has
 from crossckpt.formats.nntrainer.section import Section, number
 from crossckpt.formats.nntrainer.support import OLD_STYLE_KEYS
 
+_MODEL_KEYS = [*OLD_STYLE_KEYS, "clip_grad_by_norm", "loss_scale"]
 _LAYER_KEYS = [
     "trainable", "weight_decay", "bias_decay", "weight_regularizer", "weight_regularizer_constant", "clip_grad_by_norm",
 ]  # fmt: skip
@@ -44,7 +45,7 @@ class Target:
 
 def encode_training(ini: Ini, blueprint: Blueprint, checkpoint: Checkpoint, target: Target) -> list[Finding]:
     """Replaces whatever the .ini said about training, in place."""
-    for section, keys in [(ini.model, [*OLD_STYLE_KEYS, "clip_grad_by_norm"]), *((s, _LAYER_KEYS) for s in ini.layers)]:
+    for section, keys in [(ini.model, _MODEL_KEYS), *((each, _LAYER_KEYS) for each in ini.layers)]:
         section.values = {key: value for key, value in section.values.items() if key not in keys}
     ini.put(OPTIMIZER, None)
     ini.put(SCHEDULER, None)
@@ -61,8 +62,13 @@ def encode_training(ini: Ini, blueprint: Blueprint, checkpoint: Checkpoint, targ
     if others := [name for name, group in groups.items() if (group.rule, group.schedule) != (main.rule, main.schedule)]:
         detail = "nntrainer has one rule and one rate for all parameters, so these take those of the others"
         findings.append(Finding("approximated", ", ".join(others), detail))
-    findings += _write_regularization(ini, blueprint, checkpoint, groups, main, target)
-    return [*findings, *_write_clipping(optimizer, trained, target)]
+    wanted = {name: _coupled_l2(group, main)[0] / target.factor for name, group in groups.items()}
+    findings += _write_regularization(blueprint, checkpoint, wanted, target)
+    findings += _write_clipping(optimizer, trained, target)
+    # Only now, since under adamw clipping decides whether a layer's decay counts.
+    written = training_of(ini, blueprint).optimizer
+    assert written is not None
+    return [*findings, *_lost_regularization(written, wanted, groups, main, target)]
 
 
 def _freeze(blueprint: Blueprint, trained: set[str]) -> Iterator[Finding]:
@@ -133,20 +139,25 @@ def _coupled_l2(group: Group, main: Group) -> tuple[float, bool]:
 
 
 def _write_regularization(
-    ini: Ini, blueprint: Blueprint, checkpoint: Checkpoint, groups: Mapping[str, Group], main: Group, target: Target
+    blueprint: Blueprint, checkpoint: Checkpoint, wanted: Mapping[str, float], target: Target
 ) -> Iterator[Finding]:
     penalties = checkpoint.objective.penalties if checkpoint.objective else ()
     printed = {
         name: 2 * each.coefficient for each in penalties if each.measure == "l2_norm" for name in each.parameters
     }
-    wanted = {name: _coupled_l2(group, main)[0] / target.factor for name, group in groups.items()}
     for each in blueprint.stored:
         if wanted.get(each.name):
             constant = printed.get(target.sources[each.name], 0.0) / target.factor
+            # adamw may pass over a layer's decay, but never over its regularizer.
+            constant = constant or (wanted[each.name] if target.uses_adamw else 0.0)
             _write_l2(each.section, each.is_bias, wanted[each.name], constant, target.release)
+    if any(each.measure != "l2_norm" and each.coefficient for each in penalties):
+        yield Finding("interface", "loss", "the loss that nntrainer prints leaves out the source's penalty terms")
 
-    written = training_of(ini, blueprint).optimizer
-    assert written is not None
+
+def _lost_regularization(
+    written: Optimizer, wanted: Mapping[str, float], groups: Mapping[str, Group], main: Group, target: Target
+) -> Iterator[Finding]:
     found = {name: group.regularization.l2 for name, group in written.group_by_parameter().items()}
     losses = {
         "nntrainer cannot give it an l2 of its own, so it has that of its layer": [
@@ -160,8 +171,6 @@ def _write_regularization(
         ],
     }
     yield from (Finding("approximated", ", ".join(names), detail) for detail, names in losses.items() if names)
-    if any(each.measure != "l2_norm" and each.coefficient for each in penalties):
-        yield Finding("interface", "loss", "the loss that nntrainer prints leaves out the source's penalty terms")
 
 
 def _write_l2(section: Section, is_bias: bool, l2: float, printed: float, release: Release) -> None:

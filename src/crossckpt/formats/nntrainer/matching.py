@@ -9,7 +9,7 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import Mismatch, MismatchError, UnsupportedError
 from crossckpt.core.exchange import Architecture
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Activation, BatchNorm, Flatten, Layer, Reshape, Softmax
+from crossckpt.core.layers import Activation, BatchNorm, Dropout, Elementwise, Flatten, Layer, Reshape, Softmax
 from crossckpt.core.network import Network, Output
 from crossckpt.core.objective import Loss
 from crossckpt.core.optimizer import Optimizer
@@ -138,15 +138,18 @@ def _without_log_softmax(network: Network) -> Network:
     return replace(network, nodes=tuple(nodes))
 
 
-def _steps(network: Network, skipped: set[str]) -> list[tuple[Layer, list[int]]]:
+def _steps(network: Network, skipped: set[str]) -> list[tuple[Layer, list[int], list[int | None]]]:
     """What the network computes, whatever its names and however it drops and restores axes of size 1."""
     numbers = {each.name: -1 - number for number, each in enumerate(network.inputs)}
-    steps: list[tuple[Layer, list[int]]] = []
+    steps: list[tuple[Layer, list[int], list[int | None]]] = []
+    shapes = network.shapes()
     for node in network.nodes:
         layer = replace(node.layer, counts_batches=False) if isinstance(node.layer, BatchNorm) else node.layer
         if isinstance(layer, Flatten | Reshape) or node.name in skipped:
             numbers[node.name] = numbers[node.inputs[0]]
         else:
             numbers[node.name] = len(steps)
-            steps.append((layer, [numbers[name] for name in node.inputs]))
+            # The same layer computes something else on rows of another shape, unless it takes each value alone.
+            rows = () if isinstance(layer, Activation | Dropout | Elementwise) else shapes[node.inputs[0]]
+            steps.append((layer, [numbers[name] for name in node.inputs], [size for size in rows if size != 1]))
     return steps

@@ -30,6 +30,7 @@ class Note(Record, frozen=True, omit_defaults=True):
     name, tensors: the source's names for the layer and for its tensors by role, where they are not the section's.
     one_dimensional: a conv2d of height 1 stands for a 1-D convolution.
     batches_ahead: a batch norm counts its batches, and that count is this far ahead of the iteration.
+    position: where the layer comes in a PyTorch optimizer that does not list the layers in running order.
     output: the source's name for the output that the section gives.
     module_names: in [Model], that the tensors' names are the keys of a PyTorch module.
     """
@@ -38,6 +39,7 @@ class Note(Record, frozen=True, omit_defaults=True):
     tensors: dict[str, str] = msgspec.field(default_factory=dict)
     one_dimensional: bool = False
     batches_ahead: int | None = None
+    position: int | None = None
     output: str | None = None
     module_names: bool = False
     stamp: Stamp | None = None

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from crossckpt.core.atomic import Companion, FileOutput
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.errors import UnsupportedError, UsageError
+from crossckpt.core.errors import CrossckptError, UnsupportedError, UsageError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding
 from crossckpt.core.tensor import Tensor, raw_bytes
@@ -21,7 +21,7 @@ from crossckpt.formats.nntrainer.binary import FULL_ADAM, MARKERS, SLOTS, Dialec
 from crossckpt.formats.nntrainer.decode_training import optimizer_type
 from crossckpt.formats.nntrainer.draft import Draft, draft_for
 from crossckpt.formats.nntrainer.gradients import gradient_findings
-from crossckpt.formats.nntrainer.section import Stamp
+from crossckpt.formats.nntrainer.section import Section, Stamp
 
 # nntrainer takes spaces out of a value, and reads the others of these as syntax.
 _NOT_IN_A_PATH = re.compile(r"""[\s#;|="'\\\x00-\x1f\ud800-\udfff]""")
@@ -55,6 +55,8 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
         *gradient_findings(draft.ini, draft.blueprint, named),
         *_state_findings(checkpoint, draft, layout),
     ]
+    if _is_described_by_the_user(path, draft):
+        return WritePlan((*findings, *_left_to_the_user(checkpoint, draft, path)), FileOutput(path, fill))
     findings += _make_resumable(checkpoint, draft, path)
     stamp = Stamp(checkpoint.iteration, pairing.checksum(map(encoded, layout.weights)))
     draft.ini.model.note = replace(draft.ini.model.note, stamp=stamp)
@@ -83,12 +85,38 @@ def _tensor(checkpoint: Checkpoint, draft: Draft, piece: Piece) -> Tensor:
     return as_float32(slot, draft.factor ** -(1 + SLOTS.index(piece.slot)))
 
 
-def _make_resumable(checkpoint: Checkpoint, draft: Draft, path: Path) -> Iterator[Finding]:
-    """Without `continue_train`, nntrainer zeroes the state that it has just loaded. `epochs` is a total."""
+def _is_described_by_the_user(path: Path, draft: Draft) -> bool:
+    """Whether the .bin is being replaced, as a device would replace it, beside the very .ini that the run came from."""
+    beside = path.with_suffix(".ini")
+    # A stamp marks a generated .ini, and must be renewed.
+    if not path.is_file() or not beside.is_file() or draft.ini.model.note.stamp:
+        return False
+    try:
+        return ini_files.render(ini_files.load(beside)) == ini_files.render(draft.ini)
+    except CrossckptError:
+        return False
+
+
+def _left_to_the_user(checkpoint: Checkpoint, draft: Draft, path: Path) -> Iterator[Finding]:
     model = draft.ini.model
-    model.values["batch_size"] = str(checkpoint.run.batch_size or model.integer("batch_size", "1"))
-    model.values["epochs"] = str(max(model.integer("epochs", "1"), checkpoint.epoch + 1))
-    model.values |= {"continue_train": "true", "save_path": path.name}
+    needed = _resuming_values(checkpoint, model)
+    if edits := [f"{key} = {value}" for key, value in needed.items() if model.word(key, "1") != value]:
+        detail = f"it is your own, so it is left as it is; nntrainer carries on once [Model] has {', '.join(edits)}"
+        yield Finding("interface", path.with_suffix(".ini").name, detail)
+
+
+def _resuming_values(checkpoint: Checkpoint, model: Section) -> dict[str, str]:
+    """Without `continue_train`, nntrainer zeroes the state that it has just loaded. `epochs` is a total."""
+    return {
+        "batch_size": str(checkpoint.run.batch_size or model.integer("batch_size", "1")),
+        "epochs": str(max(model.integer("epochs", "1", least=0), checkpoint.epoch + 1)),
+        "continue_train": "true",
+    }
+
+
+def _make_resumable(checkpoint: Checkpoint, draft: Draft, path: Path) -> Iterator[Finding]:
+    model = draft.ini.model
+    model.values |= {**_resuming_values(checkpoint, model), "save_path": path.name}
     if _NOT_IN_A_PATH.search(path.name):
         del model.values["save_path"]
         yield Finding(
