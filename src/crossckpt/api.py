@@ -78,9 +78,10 @@ def resume_train(
     target_format: str | None = None,
     force: bool = False,
     on_step: Callable[[Step], object] | None = None,
+    on_start: Callable[[tuple[Finding, ...]], object] | None = None,
     **options: Unpack[SourceOptions],
 ) -> TrainResult:
-    """Train on from `source`, and save to `out`.
+    """Train on from `source`, and save to `out`. `on_start` gets the findings so far, once the first step is taken.
 
     Ctrl-C or SIGTERM finishes the step, saves and returns. Any failure in mid-run saves the last good state before it
     is raised; for a loss that is not finite, that is DivergedError.
@@ -105,6 +106,8 @@ def resume_train(
 
         def after_step(step: Step) -> None:
             record(step)
+            if on_start and step.iteration == first_iteration + 1:
+                on_start(trainer.findings)
             if on_step:
                 on_step(step)
             if save_every and (step.iteration - first_iteration) % save_every == 0:

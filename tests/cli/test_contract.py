@@ -83,6 +83,14 @@ def test_a_destination_may_have_any_name_that_the_file_system_takes(length, code
         assert cli("convert", ZIP, tmp_path / f"{'m' * length}.crossckpt", "--force").code == code
 
 
+def test_findings_are_shown_once_and_before_the_run_is_over(cli, tmp_path):
+    outcome = cli("resume-train", ZIP, "--data", DATA, "--steps", 3, "--out", tmp_path / "m.onnx")
+    lines = outcome.stderr.splitlines()
+    assert lines[0].startswith("assumed: batch size")
+    assert outcome.stderr.index("assumed: batch size") < outcome.stderr.index("3/3") < outcome.stderr.index("dropped")
+    assert len(set(lines)) == len(lines)
+
+
 def test_version(cli):
     assert cli("--version").stdout == f"crossckpt {crossckpt.__version__}\n"
 

@@ -29,8 +29,8 @@ def convert(source: Path, destination: Path, as_json: bool, **settings: Any) -> 
     if as_json:
         render.json_object(dataclasses.asdict(result))
         return
-    inexact = sum(finding.kind != "interface" for finding in result.findings)
-    verdict = f"with {inexact} finding{'s' * (inexact > 1)}" if inexact else "exactly"
+    count = len(result.findings)
+    verdict = f"with {count} finding{'s' * (count > 1)}" if count else "exactly"
     render.say(f"Converted {result.source_format} to {result.target_format} {verdict}:")
     for path in result.files:
         render.say(f"  {path}")

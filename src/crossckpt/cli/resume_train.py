@@ -10,6 +10,7 @@ import click
 
 from crossckpt import api
 from crossckpt.cli import options, render
+from crossckpt.core.findings import Finding
 from crossckpt.train.trainer import Step
 
 
@@ -34,9 +35,16 @@ def resume_train(source: Path, data: Path, out: Path, as_json: bool, **settings:
 
     Ctrl-C or SIGTERM finishes the step and saves.
     """
+    shown: set[Finding] = set()
+
+    def show(findings: tuple[Finding, ...]) -> None:
+        # A long run must not be over before its user learns what was assumed.
+        render.findings(finding for finding in findings if finding not in shown)
+        shown.update(findings)
+
     with _progress_bar() as advance:
-        result = api.resume_train(source, data, out, on_step=advance, **settings)
-    render.findings(result.findings)
+        result = api.resume_train(source, data, out, on_step=advance, on_start=show, **settings)
+    show(result.findings)
     if as_json:
         render.json_object(dataclasses.asdict(result))
         return
@@ -45,7 +53,8 @@ def resume_train(source: Path, data: Path, out: Path, as_json: bool, **settings:
     render.say(
         f"{verb} {result.steps} steps on {result.device}: iteration {result.iteration}, epoch {result.epoch}{loss}"
     )
-    render.say(f"Saved {out}")
+    for path in result.files:
+        render.say(f"  {path}")
 
 
 @contextlib.contextmanager
