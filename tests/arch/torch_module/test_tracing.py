@@ -119,8 +119,10 @@ def test_dropout_keeps_its_rate_and_kind():
 
 
 def test_tracing_puts_back_what_it_stands_in_for():
+    makers = torch.zeros, torch.Tensor.new_zeros
     load_architecture(f"{MODELS}:AllFinalStates", (6, 3))
     assert torch.autograd.Variable is models.Variable
+    assert (torch.zeros, torch.Tensor.new_zeros) == makers
 
 
 def test_tracing_leaves_the_random_state_alone():

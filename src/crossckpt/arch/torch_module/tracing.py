@@ -1,12 +1,14 @@
 """Records what a module's `forward` does, with torch.fx, and closes the gaps through which fx loses behaviour."""
 
 import contextlib
+import functools
 import inspect
 import operator
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -167,7 +169,22 @@ def _record(root: Root, value_of: Callable[[fx.Node], object]) -> fx.Graph:
             if names.get("Variable") is Variable:
                 restore.callback(names.update, Variable=Variable)
                 names["Variable"] = lambda data, requires_grad=False: data.detach()
+        restore.enter_context(mock.patch.object(torch, "zeros", functools.partial(_zeros, torch.zeros)))
+        restore.enter_context(mock.patch.object(torch.Tensor, "new_zeros", _new_zeros))
         return _Tracer(tuple(helpers), value_of).trace(root)
+
+
+def _zeros(zeros: Callable[..., Any], *sizes: Any, **options: Any) -> Any:
+    """Older releases of torch hand `zeros(2, x.size(0), 8)` to fx only if the first size is the traced one."""
+    flat = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+    for size in flat:
+        if isinstance(size, fx.Proxy):
+            return size.tracer.create_proxy("call_function", zeros, sizes, options)
+    return zeros(*sizes, **options)
+
+
+def _new_zeros(like: torch.Tensor, *sizes: Any, **options: Any) -> Any:
+    return torch.zeros(*sizes, **{"dtype": like.dtype, **options})
 
 
 def _len(value: Any) -> Any:
