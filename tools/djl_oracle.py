@@ -36,9 +36,9 @@ HELPER = ROOT / "src" / "crossckpt" / "formats" / "djl" / "CrossCkpt.java"
 
 CURRENT = "0.36.0"
 XOR_REPORT = "0.25.0"
-OLDEST = "0.21.0"
+OLDEST = "0.18.0"  # The helper does not compile against earlier releases.
 #: The libtorch that each DJL release runs on.
-TORCH_VERSIONS = {CURRENT: "2.7.1", XOR_REPORT: "2.0.1", OLDEST: "1.13.1"}
+TORCH_VERSIONS = {CURRENT: "2.7.1", XOR_REPORT: "2.0.1", OLDEST: "1.11.0"}
 
 XOR_NETWORK = "mlp:2,10,10,10,1"
 XOR_DATA = {"x": [[0.0, 1.0], [1.0, 0.0], [0.0, 0.0], [1.0, 1.0]], "y": [[1.0], [1.0], [0.0], [0.0]]}

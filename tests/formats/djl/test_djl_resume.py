@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tools.djl_oracle import CURRENT, TORCH_VERSIONS, Job, Result, described, run, xor_job
+from tools.djl_oracle import CURRENT, OLDEST, TORCH_VERSIONS, Job, Result, described, run, xor_job
 from tools.make_djl_fixtures import BATCH_SIZE, CASES, FIXTURES, STEPS_BEFORE, make_data, new_job, warmed_up
 
 pytestmark = pytest.mark.java
@@ -25,8 +25,9 @@ def test_ten_steps_and_ten_resumed_steps_equal_twenty(version: str, tmp_path: Pa
     def go_on(job: Job, name: str) -> Job:
         return job.data(make_data(name, 20)).train(10).weights()
 
+    repeatable = [name for name in REPEATABLE if (name, version) != ("adamw", OLDEST)]  # AdamW came with 0.21.
     # The run with dropout shows that saving leaves the random generator alone.
-    names = [*REPEATABLE, "dropout"]
+    names = [*repeatable, "dropout"]
     first = run(
         [go_on(warmed_up(name), name) for name in names]
         + [go_on(warmed_up(name).save(tmp_path, name), name) for name in names],
@@ -37,11 +38,11 @@ def test_ten_steps_and_ten_resumed_steps_equal_twenty(version: str, tmp_path: Pa
         assert_same_run(found, expected)
 
     *resumed, fresh = run(
-        [go_on(new_job(name).resume(tmp_path, name), name).save(tmp_path, name) for name in REPEATABLE]
+        [go_on(new_job(name).resume(tmp_path, name), name).save(tmp_path, name) for name in repeatable]
         + [go_on(new_job("mlp_adam").resume(tmp_path / "mlp_adam-0000.params", fresh_optimizer=True), "mlp_adam")],
         version,
     )
-    for name, found, expected in zip(REPEATABLE, resumed, unbroken, strict=False):
+    for name, found, expected in zip(repeatable, resumed, unbroken, strict=False):
         assert_same_run(found, expected)
         assert found.notices == []
         assert found.saved == [tmp_path / f"{name}-0001.params"]

@@ -2,7 +2,6 @@ package crossckpt.oracle;
 
 import ai.djl.training.loss.Loss;
 import ai.djl.training.optimizer.Adam;
-import ai.djl.training.optimizer.AdamW;
 import ai.djl.training.optimizer.Optimizer;
 import ai.djl.training.tracker.LinearTracker;
 import ai.djl.training.tracker.PolynomialDecayTracker;
@@ -68,14 +67,27 @@ final class Training {
                         .optEpsilon(number("epsilon", 1e-8f))
                         .build();
             case "AdamW":
-                return common(AdamW.builder(), 0.01f)
-                        .optLearningRateTracker(rate)
-                        .optBeta1(number("beta1", 0.9f))
-                        .optBeta2(number("beta2", 0.999f))
-                        .optEpsilon(number("epsilon", 1e-8f))
-                        .build();
+                return adamW(rate);
             default:
                 throw new IllegalArgumentException("DJL's PyTorch engine cannot run the optimizer " + kind);
+        }
+    }
+
+    /** By reflection, since releases before 0.21 lack the class. */
+    @SuppressWarnings({"rawtypes", "unchecked"})
+    private Optimizer adamW(Tracker rate) {
+        try {
+            Object builder = Class.forName("ai.djl.training.optimizer.AdamW").getMethod("builder").invoke(null);
+            common((Optimizer.OptimizerBuilder) builder, 0.01f);
+            Class<?> type = builder.getClass();
+            Class<?> tracker = Class.forName("ai.djl.training.tracker.ParameterTracker");
+            type.getMethod("optLearningRateTracker", tracker).invoke(builder, rate);
+            type.getMethod("optBeta1", float.class).invoke(builder, number("beta1", 0.9f));
+            type.getMethod("optBeta2", float.class).invoke(builder, number("beta2", 0.999f));
+            type.getMethod("optEpsilon", float.class).invoke(builder, number("epsilon", 1e-8f));
+            return (Optimizer) type.getMethod("build").invoke(builder);
+        } catch (ReflectiveOperationException e) {
+            throw new IllegalArgumentException("This release of DJL has no AdamW", e);
         }
     }
 
