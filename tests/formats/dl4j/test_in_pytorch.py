@@ -8,11 +8,8 @@ import crossckpt
 from tests.formats.dl4j.cases import EXACT, Recorded, under
 from tests.support import import_file, relative_error
 
-# A stock PyTorch optimizer has one rule for all of its groups.
-MIXED_RULES = ["updater_bias", "updater_per_layer"]
 
-
-@pytest.mark.parametrize("case", [case for case in EXACT if case not in MIXED_RULES and "normalizer" not in case])
+@pytest.mark.parametrize("case", EXACT)
 def test_plain_pytorch_takes_dl4js_own_next_steps(case, tmp_path):
     run = Recorded(case)
     result = crossckpt.convert(run.zip, tmp_path / "m.pt")
@@ -29,7 +26,8 @@ def test_plain_pytorch_takes_dl4js_own_next_steps(case, tmp_path):
         rows = slice(step * run.batch_size, (step + 1) * run.batch_size)
         arrays = {name: torch.tensor(array[rows], dtype=dtype) for name, array in run.data.items()}
         if "x" in arrays:
-            return arrays["x"], arrays["y"]
+            pairs, scaled = [("input", arrays["x"]), ("output", arrays["y"])], getattr(code, "SCALINGS", {})
+            return [code.normalize(array, name) if name in scaled else array for name, array in pairs]
         return {name: arrays[name] for name in ("left", "right")}, {name: arrays[name] for name in ("value", "label")}
 
     if not under(run.expected, "output"):
