@@ -9,10 +9,10 @@ from typing_extensions import Unpack
 
 from crossckpt import arch
 from crossckpt.core.errors import CrossckptError, DivergedError, UsageError
-from crossckpt.core.findings import Finding, require_exact
+from crossckpt.core.findings import Finding
 from crossckpt.engine import Device
 from crossckpt.loading import PathLike, SourceOptions, load_with_format
-from crossckpt.saving import SaveResult, plan_save, save
+from crossckpt.saving import SaveResult, save_after
 from crossckpt.train.destination import Destination
 from crossckpt.train.metrics import metrics_log
 from crossckpt.train.signals import on_interrupt
@@ -54,9 +54,7 @@ def convert(
     checkpoint, source_format = load_with_format(source, options)
     if os.path.realpath(destination) == os.path.realpath(source):
         raise UsageError(f"{destination} is the source itself. Choose another destination.")
-    if strict:
-        require_exact([*checkpoint.findings, *plan_save(checkpoint, Path(destination), target_format)[1].findings])
-    saved = save(checkpoint, destination, target_format=target_format, force=force)
+    saved = save_after(checkpoint.findings, checkpoint, Path(destination), target_format, strict=strict, force=force)
     findings = tuple(dict.fromkeys([*checkpoint.findings, *saved.findings]))
     return ConvertResult(saved.target_format, saved.files, findings, saved.warnings, source_format)
 

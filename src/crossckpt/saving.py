@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,10 +34,23 @@ def save(
     force: bool = False,
 ) -> SaveResult:
     """Write a checkpoint, whole or not at all, in the format that the suffix or `target_format` names."""
+    return save_after((), checkpoint, Path(destination), target_format, strict=strict, force=force)
+
+
+def save_after(
+    earlier: Sequence[Finding],
+    checkpoint: Checkpoint,
+    path: Path,
+    target_format: str | None,
+    *,
+    strict: bool,
+    force: bool,
+) -> SaveResult:
+    """As `save`, with the findings of an earlier stage counting against `strict` too."""
     not_finite: dict[str, None] = {}
-    name, plan = plan_save(_watched(checkpoint, not_finite), Path(destination), target_format)
+    name, plan = plan_save(_watched(checkpoint, not_finite), path, target_format)
     if strict:
-        require_exact(plan.findings)
+        require_exact([*earlier, *plan.findings])
     files = plan.output.write(force=force)
     warnings = tuple(f"{tensor} holds NaN or infinite values" for tensor in not_finite)
     return SaveResult(name, tuple(files), plan.findings, warnings)
