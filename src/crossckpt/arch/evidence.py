@@ -6,7 +6,7 @@ from pathlib import Path
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import Mismatch, MismatchError
-from crossckpt.core.findings import Finding, dropout_finding
+from crossckpt.core.findings import Finding, dropout_findings
 from crossckpt.core.layers import (
     Activation,
     BatchNorm,
@@ -49,8 +49,7 @@ def checked_against_source(checkpoint: Checkpoint, path: Path, source_format: st
     if any(block.kind == SEQUENTIAL and block.encoded.endswith("01") for block in dialect.blocks):
         detail = "a SequentialBlock in the file returns the output of each of its children; --arch is followed"
         findings.append(Finding("assumed", "network", detail))
-    if dropouts := [node.name for node in network.nodes if isinstance(node.layer, Dropout) and node.layer.rate]:
-        findings.append(dropout_finding(dropouts))
+    findings += dropout_findings(network.nodes)
     if source_format == "djl":
         from crossckpt.formats.djl.reader import check_probe
 

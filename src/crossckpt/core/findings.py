@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from crossckpt.core.errors import UnsupportedError
+from crossckpt.core.layers import Dropout
+from crossckpt.core.network import Node
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,10 @@ def require_exact(findings: Iterable[Finding]) -> None:
         raise UnsupportedError("\n".join(["The result would not be exact. Drop --strict to accept this:", *inexact]))
 
 
-def dropout_finding(layers: Iterable[str]) -> Finding:
-    """No framework stores its random state in a form that another can continue."""
-    return Finding(
-        "approximated",
-        ", ".join(layers),
-        "dropout keeps its rate but draws other masks than the source would have, so an exact replay is not possible",
+def dropout_findings(nodes: Iterable[Node]) -> list[Finding]:
+    """One finding if any of the layers drops. No framework stores its random state so that another can continue it."""
+    names = [node.name for node in nodes if isinstance(node.layer, Dropout) and node.layer.rate]
+    detail = (
+        "dropout keeps its rate but draws other masks than the source would have, so an exact replay is not possible"
     )
+    return [Finding("approximated", ", ".join(names), detail)] if names else []

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from crossckpt.core import layers
-from crossckpt.core.findings import Finding, dropout_finding
+from crossckpt.core.findings import Finding, dropout_findings
 from crossckpt.core.layers import Layer
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Input, Network, Node, Output
@@ -30,8 +30,7 @@ def read_network(sidecar: Sidecar, root: Block, names: Mapping[str, str]) -> tup
         raise Unrunnable("it has no layers")
     indexed = any(isinstance(node.layer, layers.Embedding) for node in walk.nodes)
     start = Input(INPUT, _with_free_time_axis(walk.shapes[INPUT], walk.nodes), "int64" if indexed else "float32")
-    dropouts = [node.name for node in walk.nodes if isinstance(node.layer, layers.Dropout) and node.layer.rate]
-    findings = walk.findings + ([dropout_finding(dropouts)] if dropouts else [])
+    findings = walk.findings + dropout_findings(walk.nodes)
     return Network((start,), tuple(walk.nodes), (Output(OUTPUT, last),)), findings
 
 

@@ -12,8 +12,8 @@ from crossckpt.core.atomic import Companion, FileOutput
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UnsupportedError, UsageError
 from crossckpt.core.exchange import WritePlan
-from crossckpt.core.findings import Finding, dropout_finding
-from crossckpt.core.layers import Dropout, PRelu
+from crossckpt.core.findings import Finding, dropout_findings
+from crossckpt.core.layers import PRelu
 from crossckpt.core.network import Network, Node
 from crossckpt.core.weights_only import weights_only_findings
 from crossckpt.formats.djl import mxnet
@@ -148,8 +148,7 @@ def _generated(path: Path, text: str) -> Companion:
 
 def _run_findings(checkpoint: Checkpoint, native: Native) -> Iterator[Finding]:
     nodes = native.network.nodes if native.network else ()
-    if dropouts := [node.name for node in nodes if isinstance(node.layer, Dropout) and node.layer.rate]:
-        yield dropout_finding(dropouts)
+    yield from dropout_findings(nodes)
     if slopes := [node.name for node in nodes if isinstance(node.layer, PRelu)]:
         yield Finding("interface", ", ".join(slopes), "only DJL's MXNet engine can run a Prelu")
     used = checkpoint.network.tensor_specs() if checkpoint.network else checkpoint.tensors

@@ -11,8 +11,8 @@ from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import Mismatch, MismatchError, UnreadableError, UnsupportedError
 from crossckpt.core.exchange import Hints
 from crossckpt.core.files import zip_names
-from crossckpt.core.findings import Finding, dropout_finding
-from crossckpt.core.layers import Dropout, Softmax
+from crossckpt.core.findings import Finding, dropout_findings
+from crossckpt.core.layers import Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.tensor import Tensor
@@ -86,8 +86,7 @@ def read(path: Path, hints: Hints) -> Checkpoint:
 
     slots, findings = _read_slots(archive, parameters)
     findings += quirk_findings(units, parameters, slots, mini_batch)
-    if dropouts := [node.name for node in network.nodes if isinstance(node.layer, Dropout)]:
-        findings.append(dropout_finding(dropouts))
+    findings += dropout_findings(network.nodes)
     for entry in archive.entries:
         if entry not in _UNDERSTOOD_ENTRIES and not entry.startswith(("__MACOSX/", ".")):
             findings.append(Finding("dropped", entry, "this entry is not read; Java-serialized objects never are"))

@@ -7,7 +7,7 @@ None means that it is not known, and so may be any.
 from collections.abc import Iterator, Mapping
 
 from crossckpt.core import layers as core
-from crossckpt.core.findings import Finding, dropout_finding
+from crossckpt.core.findings import Finding, dropout_findings
 from crossckpt.core.network import Node
 from crossckpt.core.shapes import Shape
 from crossckpt.formats.nntrainer.blueprint import Blueprint
@@ -31,9 +31,7 @@ def gradient_findings(ini: Ini, blueprint: Blueprint, release: Release | None) -
         for name, who in overwritten(blueprint, release).items():
             detail = f"unless memory_optimization = false, {who} overwrites a value that its gradient needs"
             yield Finding("approximated", name, f"{detail}, {_CONSEQUENCE}")
-    dropouts = [node.name for node in network.nodes if isinstance(node.layer, core.Dropout) and node.layer.rate]
-    if dropouts:
-        yield dropout_finding(dropouts)
+    yield from dropout_findings(network.nodes)
 
 
 def overwritten(blueprint: Blueprint, release: Release | None) -> dict[str, str]:

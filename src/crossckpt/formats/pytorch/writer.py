@@ -9,8 +9,7 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.description import describe, to_plain
 from crossckpt.core.errors import UsageError
 from crossckpt.core.exchange import WritePlan
-from crossckpt.core.findings import Finding, dropout_finding
-from crossckpt.core.layers import Dropout
+from crossckpt.core.findings import Finding, dropout_findings
 from crossckpt.formats.pytorch import archive
 from crossckpt.formats.pytorch.contents import EMBEDDED_KEY, listed
 from crossckpt.formats.pytorch.dialect import FORMAT, Dialect
@@ -67,10 +66,8 @@ def _network_findings(placement: Placement) -> Iterator[Finding]:
     checkpoint, source = placement.checkpoint, placement.source
     if checkpoint.network is None:
         return
-    nodes = checkpoint.network.nodes
-    dropouts = [node.name for node in nodes if isinstance(node.layer, Dropout) and node.layer.rate]
-    if dropouts and checkpoint.origin.format != FORMAT:
-        yield dropout_finding(dropouts)
+    if checkpoint.origin.format != FORMAT:
+        yield from dropout_findings(checkpoint.network.nodes)
     if source and checkpoint.origin.format == FORMAT:
         changed = [key for key, name in source.names.items() if key != name]
         if changed := changed + [alias for alias in checkpoint.aliases if alias not in source.aliases]:
