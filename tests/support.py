@@ -10,11 +10,21 @@ FIXTURES = ROOT / "fixtures"
 
 
 def relative_error(found, expected):
-    """max|found - expected| / max|expected|, the measure of every tolerance. NaN passes none."""
+    """max|found - expected| / max|expected|, the measure of every tolerance.
+
+    NaN fails here, since max() over several errors would skip it.
+    """
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
     assert found.shape == expected.shape
     assert expected.size
-    return np.abs(found - expected).max() / max(np.abs(expected).max(), np.finfo(np.float32).tiny)
+    error = np.abs(found - expected).max() / max(np.abs(expected).max(), np.finfo(np.float32).tiny)
+    assert not np.isnan(error)
+    return error
+
+
+def largest_error(found, expected):
+    """The worst relative error among arrays by name."""
+    return max(relative_error(found[name], expected[name]) for name in expected)
 
 
 def onnx_outputs(model, inputs):

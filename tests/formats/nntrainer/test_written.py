@@ -11,7 +11,7 @@ from tests.builders import values
 from tests.formats.nntrainer import sources, torch_models
 from tests.formats.nntrainer.recorded import ROOT, counters, outputs_of
 from tests.formats.nntrainer.torch_models import RUNS
-from tests.support import import_file, onnx_outputs, relative_error
+from tests.support import import_file, largest_error, onnx_outputs, relative_error
 
 WRITTEN = ROOT / "written"
 WITH_DATA = sorted(path.parent.name for path in WRITTEN.glob("*/data.npz"))
@@ -25,10 +25,6 @@ def recorded(name, file="expected.npz"):
 def device_save(name, **options):
     """What nntrainer saved after 5 more steps."""
     return crossckpt.load(WRITTEN / name / "end.bin", arch=str(WRITTEN / name / "m.ini"), **options)
-
-
-def worst_error(found, expected):
-    return max(relative_error(found[key], expected[key]) for key in expected)
 
 
 def torch_state(model, optimizer):
@@ -63,7 +59,7 @@ def test_nntrainer_gave_pytorchs_outputs_and_took_its_next_steps(name):
     assert relative_error(recorded(name)["output"].reshape(outputs.shape), outputs) < 1e-5
     torch_models.train(name, model, optimizer, seed=200)
     end = device_save(name)
-    assert worst_error(values(end), torch_state(model, optimizer)) < 1e-4
+    assert largest_error(values(end), torch_state(model, optimizer)) < 1e-4
     assert (end.epoch, end.iteration) == (2, 10)
 
 
@@ -73,7 +69,7 @@ def test_nntrainer_took_the_next_steps_of_a_run_with_another_loss_scale(name):
     trainer = crossckpt.Trainer(start)
     trainer.train(data, shuffle=False)
     expected = {key: tensor.numpy() for key, tensor in trainer.checkpoint.tensors.items()}
-    assert worst_error(values(device_save(name)), expected) < 1e-4
+    assert largest_error(values(device_save(name)), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", WITH_DATA)
@@ -81,10 +77,10 @@ def test_further_layers_and_settings_give_nntrainers_outputs_and_steps(name, tmp
     start, data = crossckpt.load(WRITTEN / name / "m.bin"), recorded(name, "data.npz")
     crossckpt.save(start, tmp_path / "m.crossckpt")
     feed = {each.name: data[each.name] for each in start.network.inputs}
-    assert worst_error(onnx_outputs(tmp_path / "m.crossckpt" / "model.onnx", feed), recorded(name)) < 1e-5
+    assert largest_error(onnx_outputs(tmp_path / "m.crossckpt" / "model.onnx", feed), recorded(name)) < 1e-5
     trainer = crossckpt.Trainer(start)
     trainer.train(data, shuffle=False)
-    assert worst_error(values(trainer.checkpoint), values(device_save(name))) < 1e-4
+    assert largest_error(values(trainer.checkpoint), values(device_save(name))) < 1e-4
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -20,7 +20,7 @@ from crossckpt.core.optimizer import Adam, ClipNorm, ClipValue, Group, Momentum,
 from crossckpt.core.schedules import Constant, Exponential, Piecewise
 from crossckpt.core.tensor import Tensor
 from tests.formats.pytorch.torch_runs import batches, findings_of, resume, save, train, worst_error
-from tests.support import relative_error
+from tests.support import largest_error
 
 NETWORK = Network(
     (Input("in", (5,)),),
@@ -138,10 +138,6 @@ def one_epoch(path, data):
     getattr(script, "next_epoch", lambda _: None)(optimizer)
     torch.save(torch.load(path) | {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
     return model.state_dict()
-
-
-def largest_error(found, expected):
-    return max(relative_error(found[name], expected[name]) for name in expected)
 
 
 @st.composite
