@@ -1,4 +1,4 @@
-"""The commands, as functions."""
+"""`resume-train`."""
 
 import os
 from collections.abc import Callable
@@ -11,20 +11,12 @@ from crossckpt import arch
 from crossckpt.core.errors import CrossckptError, DivergedError, UsageError
 from crossckpt.core.findings import Finding
 from crossckpt.engine import Device
-from crossckpt.loading import PathLike, SourceOptions, load_with_format
-from crossckpt.saving import SaveResult, save_after
+from crossckpt.loading import PathLike, SourceOptions
 from crossckpt.train.destination import Destination
 from crossckpt.train.metrics import metrics_log
 from crossckpt.train.signals import on_interrupt
 from crossckpt.train.sources import Data, read_data
 from crossckpt.train.trainer import Step, Trainer
-
-
-@dataclass(frozen=True)
-class ConvertResult(SaveResult):
-    """Here `findings` covers both reading and writing."""
-
-    source_format: str
 
 
 @dataclass(frozen=True)
@@ -39,24 +31,6 @@ class TrainResult:
     interrupted: bool
     files: tuple[Path, ...]
     findings: tuple[Finding, ...]
-
-
-def convert(
-    source: PathLike,
-    destination: PathLike,
-    *,
-    target_format: str | None = None,
-    strict: bool = False,
-    force: bool = False,
-    **options: Unpack[SourceOptions],
-) -> ConvertResult:
-    """Read one format and write another. With `strict`, anything short of exact raises UnsupportedError."""
-    checkpoint, source_format = load_with_format(source, options)
-    if os.path.realpath(destination) == os.path.realpath(source):
-        raise UsageError(f"{destination} is the source itself. Choose another destination.")
-    saved = save_after(checkpoint.findings, checkpoint, Path(destination), target_format, strict=strict, force=force)
-    findings = tuple(dict.fromkeys([*checkpoint.findings, *saved.findings]))
-    return ConvertResult(saved.target_format, saved.files, findings, saved.warnings, source_format)
 
 
 def resume_train(

@@ -1,0 +1,36 @@
+"""`convert`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from typing_extensions import Unpack
+
+from crossckpt.core.errors import UsageError
+from crossckpt.loading import PathLike, SourceOptions, load_with_format
+from crossckpt.saving import SaveResult, save_after
+
+
+@dataclass(frozen=True)
+class ConvertResult(SaveResult):
+    """Here `findings` covers both reading and writing."""
+
+    source_format: str
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    target_format: str | None = None,
+    strict: bool = False,
+    force: bool = False,
+    **options: Unpack[SourceOptions],
+) -> ConvertResult:
+    """Read one format and write another. With `strict`, anything short of exact raises UnsupportedError."""
+    checkpoint, source_format = load_with_format(source, options)
+    if os.path.realpath(destination) == os.path.realpath(source):
+        raise UsageError(f"{destination} is the source itself. Choose another destination.")
+    saved = save_after(checkpoint.findings, checkpoint, Path(destination), target_format, strict=strict, force=force)
+    findings = tuple(dict.fromkeys([*checkpoint.findings, *saved.findings]))
+    return ConvertResult(saved.target_format, saved.files, findings, saved.warnings, source_format)
