@@ -53,20 +53,15 @@ def parameters_of(units: list[Unit]) -> Iterator[Parameter]:
             yield Parameter(name, stored, unit, updater, penalties_of(unit.layer, treatment))
 
 
-def slot_offsets(parameters: list[Parameter]) -> tuple[dict[str, dict[str, int]], int]:
-    """Where each slot of each parameter starts in updaterState.bin, and the length of it all.
+def state_order(parameters: list[Parameter]) -> Iterator[tuple[Parameter, str]]:
+    """The slots in the order of updaterState.bin.
 
     A run of parameters with equal updaters is one block, which holds the first slot of all of them, then the second.
     """
-    offsets: dict[str, dict[str, int]] = {}
-    end = 0
     for _, run in itertools.groupby(parameters, lambda each: each.updater and each.updater.settings):
         block = list(run)
         for slot in block[0].updater.rule.slots if block[0].updater else ():
-            for parameter in block:
-                offsets.setdefault(parameter.name, {})[slot] = end
-                end += parameter.stored.layout.size
-    return offsets, end
+            yield from ((parameter, slot) for parameter in block)
 
 
 def optimizer_of(parameters: list[Parameter], units: list[Unit], iteration: int) -> Optimizer | None:
