@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -16,12 +16,13 @@ from crossckpt.core.atomic import recovered
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import MismatchError, UnreadableError, UsageError
 from crossckpt.core.exchange import Hints
+from crossckpt.renames import parse_renames, with_renames
 
 PathLike = str | os.PathLike[str]
 
 
 class SourceOptions(TypedDict, total=False):
-    """What a source does not say: the command line's --from, --arch, --input-shape, --loss, --optimizer and --lr."""
+    """What a source does not say: the command line's flags of these names. `source_format` is --from."""
 
     source_format: str | None
     arch: str | None
@@ -29,6 +30,7 @@ class SourceOptions(TypedDict, total=False):
     loss: str | None
     optimizer: str | None
     lr: float | None
+    rename: Mapping[str, str] | Sequence[str] | None
 
 
 def load(source: PathLike, **options: Unpack[SourceOptions]) -> Checkpoint:
@@ -36,7 +38,8 @@ def load(source: PathLike, **options: Unpack[SourceOptions]) -> Checkpoint:
     return load_with_format(source, options)[0]
 
 
-def load_with_format(source: PathLike, options: SourceOptions) -> tuple[Checkpoint, str]:
+def load_with_format(source: PathLike, options: SourceOptions, *, must_rename: bool = True) -> tuple[Checkpoint, str]:
+    """Without `must_rename`, a --rename rule that covers no tensor is no error: it may be meant for another source."""
     if unknown := sorted(set(options) - set(SourceOptions.__annotations__)):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
     path = Path(source)
@@ -46,17 +49,20 @@ def load_with_format(source: PathLike, options: SourceOptions) -> tuple[Checkpoi
             raise UnreadableError(f"{path}: expected a checkpoint, found no such file or folder. Check the path.")
         named = options.get("source_format")
         source_format, release = formats.named(named) if named else (formats.of_source(path), None)
-        return _read(path, source_format, release, options), source_format.name
+        return _read(path, source_format, release, options, must_rename), source_format.name
     except OSError as error:
         raise UnreadableError(f"{path}: cannot be read ({error}). Check the path and its rights.") from error
 
 
-def _read(path: Path, source_format: formats.Format, release: str | None, options: SourceOptions) -> Checkpoint:
+def _read(
+    path: Path, source_format: formats.Format, release: str | None, options: SourceOptions, must_rename: bool
+) -> Checkpoint:
     spec, optimizer, rate = options.get("arch"), options.get("optimizer"), options.get("lr")
     shape = tuple(sizes) if (sizes := options.get("input_shape")) else None
     if shape and min(shape) < 1:
         raise UsageError(f"--input-shape: expected positive sizes, without the batch axis, found {list(shape)}.")
-    checkpoint = _with_network(path, source_format, Hints(spec, None, shape, optimizer, release))
+    hints = Hints(spec, None, shape, optimizer, release, parse_renames(options.get("rename")))
+    checkpoint = _with_network(path, source_format, hints, must_rename)
     if shape:
         checkpoint = overrides.with_example_shape(checkpoint, shape)
     if loss := options.get("loss"):
@@ -66,14 +72,15 @@ def _read(path: Path, source_format: formats.Format, release: str | None, option
     return checkpoint if rate is None else overrides.with_rate(checkpoint, rate)
 
 
-def _with_network(path: Path, source_format: formats.Format, hints: Hints) -> Checkpoint:
+def _with_network(path: Path, source_format: formats.Format, hints: Hints, must_rename: bool) -> Checkpoint:
     spec, shape = hints.arch, hints.input_shape
     if source_format.name == "nntrainer" and (spec is None or arch.is_nntrainer_ini(spec)):
         # Its weights cannot be decoded without the .ini, so its reader takes both hints itself.
-        return _with_departures(source_format.reader().read(path, hints))
+        checkpoint = source_format.reader().read(path, hints)
+        return _with_departures(with_renames(checkpoint, hints.renames, must_match=must_rename))
     architecture = arch.resolve(spec, shape) if spec and source_format.reads_with_architecture else None
     checkpoint = source_format.reader().read(path, dataclasses.replace(hints, architecture=architecture))
-    checkpoint = _with_departures(checkpoint)
+    checkpoint = _with_departures(with_renames(checkpoint, hints.renames, must_match=must_rename))
     try:
         if not spec:
             return overrides.with_input_shape(checkpoint, shape) if shape else checkpoint

@@ -22,6 +22,10 @@ def _shape(context: click.Context, parameter: click.Parameter, text: str | None)
     return tuple(map(int, sizes))
 
 
+def _if_given(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...] | None:
+    return values or None
+
+
 _SOURCE_OPTIONS = [
     click.option("--from", "source_format", metavar="FORMAT", help="The source's format. Default: by its content."),
     click.option(
@@ -34,6 +38,13 @@ _SOURCE_OPTIONS = [
     click.option("--loss", metavar="NAME", help="mse, mae, cross-entropy, binary-cross-entropy, l2 (DJL), ..."),
     click.option("--optimizer", metavar="NAME", help="sgd, momentum, nesterov, adam or adamw."),
     click.option("--lr", type=float, help="A fixed learning rate."),
+    click.option(
+        "--rename",
+        metavar="OLD=NEW",
+        multiple=True,
+        callback=_if_given,
+        help="Rename a tensor, or all with this prefix: fc.=head. or module.= Repeatable.",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too."),
 ]
 

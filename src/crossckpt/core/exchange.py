@@ -29,11 +29,29 @@ class Architecture:
 
 
 @dataclass(frozen=True)
+class Renames:
+    """--rename's rules, from old to new. They apply at once, so two names can swap, and the longest match wins."""
+
+    rules: Mapping[str, str] = field(default_factory=dict)
+
+    def __call__(self, name: str) -> str:
+        old = max((old for old in self.rules if self.covers(old, name)), key=len, default=None)
+        return name if old is None else self.rules[old] + name[len(old) :]
+
+    @staticmethod
+    def covers(old: str, name: str) -> bool:
+        """A prefix never ends inside a word: `fc` covers `fc.weight`, but not `fc2.weight`."""
+        return name.startswith(old) and not (old[-1:].isalnum() and name[len(old) :][:1].isalnum())
+
+
+@dataclass(frozen=True)
 class Hints:
     """What the user says about a source. A reader takes what it needs to decode the file; the rest is applied after.
 
     arch: --arch as typed. architecture: what it resolved to, unless only the reader can make sense of it.
     release: what follows the @ in --from.
+    renames: applied after the read. `architecture` already goes by the new names.
+    select, optimizer_file, param_order, schedule: the flags of those names, which only PyTorch's files need.
     """
 
     arch: str | None = None
@@ -41,6 +59,11 @@ class Hints:
     input_shape: tuple[int, ...] | None = None
     optimizer: str | None = None
     release: str | None = None
+    renames: Renames = field(default_factory=Renames)
+    select: tuple[str, ...] = ()
+    optimizer_file: Path | None = None
+    param_order: tuple[str, ...] | None = None
+    schedule: str | None = None
 
 
 @dataclass(frozen=True)

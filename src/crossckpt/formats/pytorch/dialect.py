@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from crossckpt.core.checkpoint import Origin
+from crossckpt.core.exchange import Renames
 from crossckpt.formats.pytorch.stored import plain
 
 FORMAT = "pytorch"
@@ -36,6 +37,33 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def origin(self) -> Origin:
         return Origin(FORMAT, msgspec.to_builtins(self))
+
+    def taking(self, renames: Renames) -> tuple[Renames, "Dialect"]:
+        """Rules may spell the wrappers that reading has stripped. Those are then not restored on the way back."""
+        rules, prefix, keys = {}, self.prefix, self.keys
+        for old, new in renames.rules.items():
+            whole = old if old.endswith(".") else f"{old}."
+            if old and self.prefix.startswith(whole) and not new:
+                prefix = min(prefix, self.prefix.removeprefix(whole), key=len)
+            elif self.prefix and old.startswith(self.prefix):
+                rules[old.removeprefix(self.prefix)] = new.removeprefix(self.prefix)
+                prefix = prefix if new.startswith(self.prefix) else ""
+            elif "_orig_mod" in old.split(".") and any(Renames.covers(old, key) for key in self.keys):
+                rules[unwrapped(old, "")] = new
+                keys = [self.prefix + unwrapped(key, self.prefix) if Renames.covers(old, key) else key for key in keys]
+            else:
+                rules[old] = new
+        keys = [prefix + key.removeprefix(self.prefix) for key in keys]
+        metadata = self.metadata if prefix == self.prefix else {}
+        return Renames(rules), msgspec.structs.replace(self, prefix=prefix, keys=keys, metadata=metadata)
+
+    def with_names(self, renames: Renames) -> "Dialect":
+        def key_of(key: str) -> str:
+            name = unwrapped(key, self.prefix)
+            return key if renames(name) == name else self.prefix + renames(name)
+
+        metadata = {key_of(f"{path}.").removesuffix(".") if path else "": each for path, each in self.metadata.items()}
+        return msgspec.structs.replace(self, keys=list(map(key_of, self.keys)), metadata=metadata)
 
     def stored_keys(self, names: Collection[str]) -> dict[str, str]:
         """The key of each name, in the order in which to store them."""

@@ -49,6 +49,9 @@ def _read(contents: Contents, embedded: Embedded | None, hints: Hints) -> Checkp
     prefix = wrapper_prefix(contents.weights, [name for each in (given, described) if each for name in each.names])
     stored = _without_wrappers(contents.weights, prefix)
     findings = list(contents.findings)
+    if given and hints.renames.rules:
+        renames = Dialect(prefix, list(contents.weights)).taking(hints.renames)[0]
+        given = _under_old_names(given, {renames(name): name for name in stored})
     if described and not described.fits(stored):
         detail = "it describes other tensors than the file now holds, so its network and loss are not used"
         findings.append(Finding("dropped", "crossckpt", detail))
@@ -106,6 +109,21 @@ def _outline_of_architecture(architecture: Architecture) -> Outline:
     buffers = frozenset(name for name, spec in specs.items() if spec.is_buffer)
     shapes, used = {name: spec.shape for name, spec in specs.items()}, _with_gradient(architecture.network)
     return Outline(shapes, architecture.aliases, buffers, architecture.frozen, used)
+
+
+def _under_old_names(outline: Outline, names: Mapping[str, str]) -> Outline:
+    """--arch goes by the names that --rename gives, and the file by its own."""
+
+    def old(name: str) -> str:
+        return names.get(name, name)
+
+    return Outline(
+        {old(name): shape for name, shape in outline.shapes.items()},
+        {old(alias): old(name) for alias, name in outline.aliases.items()},
+        frozenset(map(old, outline.buffers)),
+        frozenset(map(old, outline.frozen)),
+        None if outline.used is None else frozenset(map(old, outline.used)),
+    )
 
 
 def _outline_of_embedded(embedded: Embedded) -> Outline:
