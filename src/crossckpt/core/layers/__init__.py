@@ -2,19 +2,42 @@
 
 from crossckpt.core.layers.base import TensorSpec
 from crossckpt.core.layers.linear import Dense, Embedding
-from crossckpt.core.layers.normalization import BatchNorm, LayerNorm
-from crossckpt.core.layers.pointwise import Activation, ActivationKind, Dropout, PRelu, Softmax, StopGradient
+from crossckpt.core.layers.normalization import BatchNorm, L2Normalize, LayerNorm, LocalResponseNorm
+from crossckpt.core.layers.pointwise import (
+    Activation,
+    ActivationKind,
+    Dropout,
+    PRelu,
+    ScaleShift,
+    Softmax,
+    StopGradient,
+)
 from crossckpt.core.layers.recurrent import Recurrent
-from crossckpt.core.layers.spatial import Conv, GlobalPool, Pads, Pool, Window, ZeroPad
-from crossckpt.core.layers.structural import Concat, Elementwise, Flatten, Permute, Reshape, Select
+from crossckpt.core.layers.sequence import ApplyMask, LastStep, MaskOf, SelfAttention
+from crossckpt.core.layers.spatial import (
+    Conv,
+    ConvTranspose,
+    Crop,
+    GlobalPool,
+    Pads,
+    Pool,
+    SpaceToDepth,
+    Upsample,
+    Window,
+    ZeroPad,
+)
+from crossckpt.core.layers.structural import Concat, Elementwise, Flatten, Permute, Reshape, Select, Slice
 
 Layer = (
-    Activation | BatchNorm | Concat | Conv | Dense | Dropout | Elementwise | Embedding | Flatten | GlobalPool
-    | LayerNorm | Permute | Pool | PRelu | Recurrent | Reshape | Select | Softmax | StopGradient | ZeroPad
+    Activation | ApplyMask | BatchNorm | Concat | Conv | ConvTranspose | Crop | Dense | Dropout | Elementwise
+    | Embedding | Flatten | GlobalPool | L2Normalize | LastStep | LayerNorm | LocalResponseNorm | MaskOf | Permute
+    | Pool | PRelu | Recurrent | Reshape | ScaleShift | Select | SelfAttention | Slice | Softmax | SpaceToDepth
+    | StopGradient | Upsample | ZeroPad
 )  # fmt: skip
 
 __all__ = [
-    "Activation", "ActivationKind", "BatchNorm", "Concat", "Conv", "Dense", "Dropout", "Elementwise", "Embedding",
-    "Flatten", "GlobalPool", "Layer", "LayerNorm", "PRelu", "Pads", "Permute", "Pool", "Recurrent", "Reshape", "Select",
-    "Softmax", "StopGradient", "TensorSpec", "Window", "ZeroPad",
+    "Activation", "ActivationKind", "ApplyMask", "BatchNorm", "Concat", "Conv", "ConvTranspose", "Crop", "Dense",
+    "Dropout", "Elementwise", "Embedding", "Flatten", "GlobalPool", "L2Normalize", "LastStep", "Layer", "LayerNorm",
+    "LocalResponseNorm", "MaskOf", "PRelu", "Pads", "Permute", "Pool", "Recurrent", "Reshape", "ScaleShift", "Select",
+    "SelfAttention", "Slice", "Softmax", "SpaceToDepth", "StopGradient", "TensorSpec", "Upsample", "Window", "ZeroPad",
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from crossckpt.core.record import Record
-from crossckpt.core.shapes import Shape, ShapeError
+from crossckpt.core.shapes import Shape, ShapeError, agree
 
 
 @dataclass(frozen=True)
@@ -26,3 +26,13 @@ class BaseLayer(Record, frozen=True, tag_field="type", tag=True):
 
     def _shape_after(self, shape: Shape) -> Shape:
         return shape
+
+
+def without_mask(inputs: tuple[Shape, ...], masked: bool = True, time_axis: int = 1) -> tuple[Shape, ...]:
+    """Checks a layer's second input, a mask of [batch, time] with 1 at each real step, and leaves the first."""
+    if not masked:
+        return inputs
+    if len(inputs) != 2 or len(inputs[0]) != 2:
+        raise ShapeError("takes a sequence and its mask")
+    agree((inputs[0][time_axis - 1],), inputs[1])
+    return inputs[:1]

@@ -1,7 +1,7 @@
 """Layers that multiply by, or look up in, one matrix."""
 
 from crossckpt.core.layers.base import BaseLayer, TensorSpec
-from crossckpt.core.record import Size
+from crossckpt.core.record import Count, Size
 from crossckpt.core.shapes import Shape, require_size, with_size
 
 
@@ -21,13 +21,19 @@ class Dense(BaseLayer, frozen=True):
 
 
 class Embedding(BaseLayer, frozen=True):
-    """Replaces each int64 index by its row of the table, on a new last axis."""
+    """Replaces each int64 index by its row of the table, on a new last axis, and adds the bias if any.
+
+    padding_index: looking this row up sends it no gradient.
+    """
 
     rows: Size
     width: Size
+    bias: bool = False
+    padding_index: Count | None = None
 
     def tensor_specs(self) -> dict[str, TensorSpec]:
-        return {"weight": TensorSpec((self.rows, self.width))}
+        weight = {"weight": TensorSpec((self.rows, self.width))}
+        return weight | ({"bias": TensorSpec((self.width,))} if self.bias else {})
 
     def _shape_after(self, shape: Shape) -> Shape:
         return (*shape, self.width)

@@ -1,10 +1,10 @@
-"""Batch and layer normalization. Both divide by sqrt(biased variance + epsilon)."""
+"""Normalizations. Batch and layer norm divide by sqrt(biased variance + epsilon)."""
 
 from typing import Literal
 
 from crossckpt.core.layers.base import BaseLayer, TensorSpec
 from crossckpt.core.record import Fraction, Size
-from crossckpt.core.shapes import Shape, agree, require_size
+from crossckpt.core.shapes import Shape, agree, position, require_size
 
 
 class BatchNorm(BaseLayer, frozen=True):
@@ -53,3 +53,32 @@ class LayerNorm(BaseLayer, frozen=True):
 
     def _shape_after(self, shape: Shape) -> Shape:
         return agree((*[None] * (len(shape) - len(self.shape)), *self.shape), shape)
+
+
+class LocalResponseNorm(BaseLayer, frozen=True):
+    """x / (k + alpha * s) ** beta, where s is the sum of squares over `size` channels, or with `averages` that / size.
+
+    The window holds size // 2 channels before its own and (size - 1) // 2 after.
+    """
+
+    size: Size
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+    averages: bool = True
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        position(shape, 1)
+        return shape
+
+
+class L2Normalize(BaseLayer, frozen=True):
+    """x / max(L2 norm over `axes`, epsilon). With no axes, the norm is over the whole row."""
+
+    axes: tuple[int, ...] = ()
+    epsilon: float = 1e-12
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        for axis in self.axes:
+            position(shape, axis)
+        return shape

@@ -1,12 +1,16 @@
 """Layers over [batch, channels, *spatial]."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
-from crossckpt.core.layers.base import BaseLayer, TensorSpec
+import msgspec
+
+from crossckpt.core.layers.base import BaseLayer, TensorSpec, without_mask
 from crossckpt.core.record import Count, Record, Size
 from crossckpt.core.shapes import Shape, ShapeError, agree, show
 
 Pads = tuple[tuple[Count, Count], ...]
+Power = Annotated[float, msgspec.Meta(ge=1)]
 
 
 class Window(Record, frozen=True):
@@ -79,12 +83,51 @@ class Conv(BaseLayer, frozen=True):
         return (self.out_channels, *self.window.output_sizes(self.window.spatial_of(shape, self.in_channels)))
 
 
-class Pool(BaseLayer, frozen=True):
-    """Padding never wins a maximum, and is in an average's divisor only with `count_padding`."""
+class ConvTranspose(BaseLayer, frozen=True):
+    """Transposed convolution. The window's padding is cut from the output, and `output_padding` added at its end."""
 
-    kind: Literal["max", "average"]
+    in_channels: Size
+    out_channels: Size
+    window: Window
+    groups: Size = 1
+    bias: bool = True
+    output_padding: tuple[Count, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.in_channels % self.groups or self.out_channels % self.groups:
+            raise ValueError("groups must divide both channel counts")
+        if self.window.padding == "same" or len(self.output_padding) not in (0, len(self.window.kernel)):
+            raise ValueError("padding and output_padding need amounts for each axis")
+
+    @property
+    def cuts(self) -> tuple[tuple[int, int], ...]:
+        """What each axis of the full output loses before and after. A negative amount is a gain."""
+        assert self.window.padding != "same"
+        extras = self.output_padding or (0,) * len(self.window.kernel)
+        return tuple(
+            (before, after - extra) for (before, after), extra in zip(self.window.padding, extras, strict=True)
+        )
+
+    def tensor_specs(self) -> dict[str, TensorSpec]:
+        weight = {"weight": TensorSpec((self.in_channels, self.out_channels // self.groups, *self.window.kernel))}
+        return weight | ({"bias": TensorSpec((self.out_channels,))} if self.bias else {})
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        axes = zip(self.window.spatial_of(shape, self.in_channels), self.window.stride, self.window.extent, strict=True)
+        full = tuple(size and (size - 1) * stride + extent for size, stride, extent in axes)
+        return (self.out_channels, *_cut(full, self.cuts))
+
+
+class Pool(BaseLayer, frozen=True):
+    """Padding never wins a maximum, and is in an average's divisor only with `count_padding`.
+
+    "pnorm" is (sum of |x| ** power) ** (1 / power), with no gradient where that is 0.
+    """
+
+    kind: Literal["max", "average", "pnorm"]
     window: Window
     count_padding: bool = False
+    power: Power = 2.0
 
     def __post_init__(self) -> None:
         if set(self.window.dilation) != {1}:
@@ -96,10 +139,18 @@ class Pool(BaseLayer, frozen=True):
 
 
 class GlobalPool(BaseLayer, frozen=True):
-    """Reduces every spatial axis, leaving them at size 1 with `keep_dims`."""
+    """Reduces every spatial axis, leaving them at size 1 with `keep_dims`.
 
-    kind: Literal["max", "average", "sum"]
+    masked: the input is [batch, channels, time], and a second input of [batch, time] marks the steps that count.
+    """
+
+    kind: Literal["max", "average", "sum", "pnorm"]
     keep_dims: bool = False
+    power: Power = 2.0
+    masked: bool = False
+
+    def output_shape(self, inputs: tuple[Shape, ...]) -> Shape:
+        return super().output_shape(without_mask(inputs, self.masked, time_axis=2))
 
     def _shape_after(self, shape: Shape) -> Shape:
         if len(shape) < 2:
@@ -113,3 +164,44 @@ class ZeroPad(BaseLayer, frozen=True):
     def _shape_after(self, shape: Shape) -> Shape:
         channels, *spatial = agree((None,) * (1 + len(self.padding)), shape)
         return (channels, *(size and size + sum(pads) for size, pads in zip(spatial, self.padding, strict=True)))
+
+
+class Crop(BaseLayer, frozen=True):
+    """Cuts (before, after) cells from each spatial axis."""
+
+    cropping: Pads
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        return (shape[0], *_cut(agree((None,) * (1 + len(self.cropping)), shape)[1:], self.cropping))
+
+
+class Upsample(BaseLayer, frozen=True):
+    """Repeats each cell, `scale` times along each spatial axis."""
+
+    scale: tuple[Size, ...]
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        channels, *spatial = agree((None,) * (1 + len(self.scale)), shape)
+        return (channels, *(size and size * scale for size, scale in zip(spatial, self.scale, strict=True)))
+
+
+class SpaceToDepth(BaseLayer, frozen=True):
+    """Moves each square of block x block cells of an image into the channels.
+
+    The new channels run by (channel, row, column) as in PyTorch, or with `cells_first` by (row, column, channel).
+    """
+
+    block: Size
+    cells_first: bool = False
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        channels, *spatial = agree((None,) * 3, shape)
+        if any(size and size % self.block for size in spatial):
+            raise ShapeError(f"expects a height and width that {self.block} divides, found {show(shape)}")
+        return (channels and channels * self.block**2, *(size and size // self.block for size in spatial))
+
+
+def _cut(spatial: Shape, cuts: Sequence[tuple[int, int]]) -> Shape:
+    if any(size and size <= sum(cut) for size, cut in zip(spatial, cuts, strict=True)):
+        raise ShapeError(f"cuts {[list(cut) for cut in cuts]} from sizes of {show(spatial)}, which leaves nothing")
+    return tuple(size and size - sum(cut) for size, cut in zip(spatial, cuts, strict=True))

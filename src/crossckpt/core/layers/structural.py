@@ -54,6 +54,22 @@ class Select(BaseLayer, frozen=True):
         return shape[:at] + shape[at + 1 :]
 
 
+class Slice(BaseLayer, frozen=True):
+    """Takes [start:stop] of an axis, as Python does."""
+
+    axis: int
+    start: int = 0
+    stop: int | None = None
+
+    def _shape_after(self, shape: Shape) -> Shape:
+        size = shape[position(shape, self.axis)]
+        if size is None:
+            return shape
+        if max(abs(self.start), abs(self.stop or 0)) > size or not range(size)[self.start : self.stop]:
+            raise ShapeError(f"takes {self.start}:{'' if self.stop is None else self.stop} of an axis of size {size}")
+        return with_size(shape, self.axis, len(range(size)[self.start : self.stop]))
+
+
 class Concat(BaseLayer, frozen=True):
     axis: int = 1
 
