@@ -7,6 +7,7 @@ import msgspec
 
 from crossckpt.core.errors import MismatchError
 from crossckpt.core.layers import Layer, StopGradient, TensorSpec
+from crossckpt.core.layers.exported import Exported, FurtherOutput
 from crossckpt.core.record import Record, Size
 from crossckpt.core.shapes import Shape, ShapeError, agree
 
@@ -81,10 +82,18 @@ class Network(Record, frozen=True):
                 shapes[each.name] = agree(each.shape, (input_shapes or {}).get(each.name, each.shape))
             for node in self.nodes:
                 place = f"layer {node.name!r} ({type(node.layer).__name__})"
-                shapes[node.name] = node.layer.output_shape(tuple(shapes[name] for name in node.inputs))
+                shapes[node.name] = self._shape_of(node, shapes)
         except ShapeError as error:
             raise MismatchError(f"{place} {error}") from None
         return shapes
+
+    def _shape_of(self, node: Node, shapes: Mapping[str, Shape]) -> Shape:
+        if not isinstance(node.layer, FurtherOutput):
+            return node.layer.output_shape(tuple(shapes[name] for name in node.inputs))
+        source = next((each for each in self.nodes if (each.name,) == node.inputs), None)
+        if not (source and isinstance(source.layer, Exported) and node.layer.index < len(source.layer.outputs)):
+            raise ShapeError(f"expects an exported graph that has an output {node.layer.index}")
+        return source.layer.output_shapes(tuple(shapes[name] for name in source.inputs))[node.layer.index]
 
     def leading_to(self, outputs: Iterable[str], *, by_gradient: bool = False) -> tuple[Node, ...]:
         """The layers on which the named outputs depend, or only those that their gradient reaches, in running order."""

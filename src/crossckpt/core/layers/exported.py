@@ -1,0 +1,78 @@
+"""A whole ONNX graph as one layer, for a network outside the vocabulary."""
+
+from crossckpt.core.layers.base import BaseLayer, TensorSpec
+from crossckpt.core.record import Count, Record, Size
+from crossckpt.core.shapes import Shape, ShapeError, agree, show
+
+
+class Port(Record, frozen=True):
+    """An input or output of a graph. In `shape`, a name is a free size, the same wherever that name stands.
+
+    limit: an input's indices are looked up in a table of this many rows.
+    """
+
+    shape: tuple[Size | str, ...]
+    limit: Size | None = None
+
+    @property
+    def row(self) -> Shape:
+        return tuple(None if isinstance(size, str) else size for size in self.shape)
+
+
+class GraphTensor(Record, frozen=True):
+    shape: tuple[Count, ...]
+    is_buffer: bool = False
+
+
+class Exported(BaseLayer, frozen=True):
+    """The layer's value is the graph's first output. A `FurtherOutput` that reads the layer gives each of the others.
+
+    graph: a serialized ONNX GraphProto of opset 17, with no weights. It takes the layer's inputs as `x0`, `x1`, ... and
+        each tensor as `t0`, `t1`, ... in the order of `tensors`.
+    inference_graph: the same for eval mode, where switching off dropout and batch statistics is not all that differs.
+    counters: the buffers that go up by one in a step, listed once for each time.
+    drops: training draws random masks.
+    """
+
+    graph: bytes
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    tensors: dict[str, GraphTensor]
+    inference_graph: bytes | None = None
+    counters: tuple[str, ...] = ()
+    drops: bool = False
+
+    def __post_init__(self) -> None:
+        free = {size for port in self.inputs for size in port.shape if isinstance(size, str)}
+        if not self.outputs or any(isinstance(n, str) and n not in free for port in self.outputs for n in port.shape):
+            raise ValueError("a graph needs outputs, whose free sizes are those of its inputs")
+        if not all(name in self.tensors and self.tensors[name].is_buffer for name in self.counters):
+            raise ValueError("a counter must be one of the graph's buffers")
+
+    def __repr__(self) -> str:
+        return f"Exported({len(self.graph)} bytes of ONNX, {len(self.tensors)} tensors)"
+
+    def __hash__(self) -> int:
+        return hash(self.graph)
+
+    def tensor_specs(self) -> dict[str, TensorSpec]:
+        return {role: TensorSpec(each.shape, each.is_buffer) for role, each in self.tensors.items()}
+
+    def output_shape(self, inputs: tuple[Shape, ...]) -> Shape:
+        return self.output_shapes(inputs)[0]
+
+    def output_shapes(self, inputs: tuple[Shape, ...]) -> list[Shape]:
+        if len(inputs) != len(self.inputs):
+            raise ShapeError(f"takes {len(self.inputs)} inputs, found {len(inputs)}")
+        free: dict[str, int] = {}
+        for port, shape in zip(self.inputs, inputs, strict=True):
+            for name, size in zip(port.shape, agree(port.row, shape), strict=True):
+                if isinstance(name, str) and size is not None and free.setdefault(name, size) != size:
+                    raise ShapeError(f"expects inputs of one length, found rows of {', '.join(map(show, inputs))}")
+        return [tuple(free.get(n) if isinstance(n, str) else n for n in port.shape) for port in self.outputs]
+
+
+class FurtherOutput(BaseLayer, frozen=True):
+    """Output number `index` of the `Exported` layer that it reads. `Network.shapes` works out its shape."""
+
+    index: Size
