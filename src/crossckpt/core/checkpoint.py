@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,6 +12,7 @@ from crossckpt.core.network import Network
 from crossckpt.core.normalizer import Normalizer
 from crossckpt.core.objective import Objective
 from crossckpt.core.optimizer import Optimizer
+from crossckpt.core.recipe import Progress, Recipe
 from crossckpt.core.record import Count, Record, Size
 from crossckpt.core.tensor import Tensor
 
@@ -32,19 +33,36 @@ class Origin(Record, frozen=True):
 
 
 class DataPosition(Record, frozen=True):
-    """Where a run stopped inside an epoch: after `rows` rows of the data with this fingerprint."""
+    """Where a run stopped inside an epoch: after `rows` rows of the data with this fingerprint.
+
+    For an iterable, `rows` counts batches. `segments` counts those done of the next batch, under truncated BPTT.
+    """
 
     fingerprint: str
     rows: Count
     shuffled: bool
+    segments: Count = 0
+
+
+Weighting = Literal["mean", "fixed", "pooled"]
 
 
 class Run(Record, frozen=True):
-    """What a resumed run remembers. None means that nobody has said."""
+    """What a resumed run remembers. None means that nobody has said.
+
+    batch_size: the rows of one batch on one of the `ranks` processes.
+    accumulate: the batches of one step. The last step of an epoch takes those that are left.
+    weighting: how their losses make the step's. "mean" divides each by their number (the Hugging Face Trainer);
+        "fixed" by `accumulate`, in a short step too (Lightning); "pooled" gives the loss of one batch with all their
+        rows (the Hugging Face Trainer, for a model that takes `num_items_in_batch`).
+    """
 
     seed: Count | None = None
     batch_size: Size | None = None
     position: DataPosition | None = None
+    accumulate: Size = 1
+    weighting: Weighting = "mean"
+    ranks: Size = 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,6 +75,9 @@ class Checkpoint:
     frozen: the parameters that training leaves alone, whether or not an optimizer group lists them.
     slots: optimizer state, by parameter and then by slot.
     iteration, epoch: completed steps and completed passes over the data.
+    recipe, progress: what crossckpt's own Trainer adds to the run, and how far that has come.
+    kept: their tensors, as "<purpose>/<name>": the "start", "average" and "best" weights, what a regularizer has
+        "learned" with its "slots", and the recurrent state that is "carried" to the next segment.
     findings: what reading it approximated, dropped or assumed. Only `origin.departures` is stored.
     """
 
@@ -73,6 +94,9 @@ class Checkpoint:
     iteration: int = 0
     epoch: int = 0
     run: Run = field(default_factory=Run, repr=False)
+    recipe: Recipe = field(default_factory=Recipe, repr=False)
+    progress: Progress = field(default_factory=Progress, repr=False)
+    kept: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
     findings: tuple[Finding, ...] = ()
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ import msgspec
 import xxhash
 
 from crossckpt.core.description import Description
+from crossckpt.core.recipe import Progress, Recipe
 from crossckpt.core.record import Count, Record
 from crossckpt.core.tensor import DType
 
@@ -13,6 +14,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
+KEPT = "kept.safetensors"
 MODEL = "model.onnx"
 
 Checksum = Annotated[str, msgspec.Meta(pattern="^xxh3-128:[0-9a-f]{32}$")]
@@ -36,12 +38,18 @@ class FileEntry(Record, frozen=True):
 
 
 class Manifest(Description, frozen=True, kw_only=True):
-    """manifest.json. `tensors` is in the source's order; each of `slots` is named "<parameter>/<slot>"."""
+    """manifest.json. `tensors` is in the source's order; each of `slots` is named "<parameter>/<slot>".
+
+    `recipe`, `progress` and `kept` are what crossckpt's own Trainer adds to a run.
+    """
 
     format_version: Literal[1]
     files: tuple[FileEntry, ...]
     tensors: tuple[TensorEntry, ...]
     slots: tuple[TensorEntry, ...]
+    recipe: Recipe = Recipe()
+    progress: Progress = msgspec.field(default_factory=Progress)
+    kept: tuple[TensorEntry, ...] = ()
 
 
 def checksum(content: Any) -> str:

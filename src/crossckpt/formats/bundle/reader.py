@@ -1,5 +1,6 @@
 """Bundle to Checkpoint."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from crossckpt.core.shapes import show
 from crossckpt.core.tensor import Array, Tensor, raw_bytes
 from crossckpt.formats.bundle.manifest import (
     FORMAT_VERSION,
+    KEPT,
     MANIFEST,
     OPTIMIZER,
     WEIGHTS,
@@ -44,10 +46,12 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     for key, tensor in (_read_tensors(path / OPTIMIZER, manifest.slots) if manifest.slots else {}).items():
         parameter, _, slot = key.rpartition("/")
         slots.setdefault(parameter, {})[slot] = tensor
+    kept = _read_tensors(path / KEPT, manifest.kept) if manifest.kept else {}
     try:
         if manifest.network:
             manifest.network.shapes()
-        return assemble(manifest, tensors, slots)
+        checkpoint = assemble(manifest, tensors, slots)
+        return dataclasses.replace(checkpoint, recipe=manifest.recipe, progress=manifest.progress, kept=kept)
     except MismatchError as error:
         raise MismatchError(f"{path / MANIFEST}: {error}. {_CURE}", error.mismatches) from None
 

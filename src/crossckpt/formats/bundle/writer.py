@@ -14,7 +14,16 @@ from crossckpt.core.errors import UsageError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.bundle import manifest
-from crossckpt.formats.bundle.manifest import MANIFEST, MODEL, OPTIMIZER, WEIGHTS, FileEntry, Manifest, TensorEntry
+from crossckpt.formats.bundle.manifest import (
+    KEPT,
+    MANIFEST,
+    MODEL,
+    OPTIMIZER,
+    WEIGHTS,
+    FileEntry,
+    Manifest,
+    TensorEntry,
+)
 from crossckpt.graph.inference import inference_model, precision_findings
 
 
@@ -33,6 +42,9 @@ def _fill(checkpoint: Checkpoint, folder: Path) -> None:
     tensor_entries = _write_tensors(folder / WEIGHTS, weights, checkpoint.tensors)
     slot_entries = _write_tensors(folder / OPTIMIZER, Placement(slots), slots) if slots else ()
     files = [FileEntry(WEIGHTS), FileEntry(OPTIMIZER)] if slots else [FileEntry(WEIGHTS)]
+    kept = dict(sorted(checkpoint.kept.items()))
+    kept_entries = _write_tensors(folder / KEPT, Placement(kept), kept) if kept else ()
+    files += [FileEntry(KEPT)] if kept else []
 
     def point_into_weights(name: str, initializer: onnx.TensorProto) -> None:
         initializer.data_location = onnx.TensorProto.EXTERNAL
@@ -50,6 +62,9 @@ def _fill(checkpoint: Checkpoint, folder: Path) -> None:
         files=tuple(files),
         tensors=tensor_entries,
         slots=slot_entries,
+        recipe=checkpoint.recipe,
+        progress=checkpoint.progress,
+        kept=kept_entries,
     )
     (folder / MANIFEST).write_bytes(manifest.encode(content))
 
@@ -65,7 +80,7 @@ def _require_only_a_bundle(path: Path) -> None:
     """Replacing deletes the whole folder, so it must hold nothing of the user's."""
     if not path.is_dir():
         raise UsageError(f"{path}: expected a bundle to replace, found a file. Choose another destination.")
-    own = {MANIFEST, WEIGHTS, OPTIMIZER, MODEL, ".DS_Store"}
+    own = {MANIFEST, WEIGHTS, OPTIMIZER, KEPT, MODEL, ".DS_Store"}
     names = {each.name for each in path.iterdir()}
     if others := sorted(names - own if {MANIFEST, WEIGHTS} & names else names):
         raise UsageError(

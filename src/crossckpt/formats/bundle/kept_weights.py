@@ -1,0 +1,63 @@
+"""The further sets of weights that a recipe keeps, and what a target other than a bundle makes of a recipe."""
+
+import dataclasses
+from typing import Literal
+
+from msgspec.structs import replace
+
+from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.errors import UsageError
+from crossckpt.core.findings import Finding
+from crossckpt.core.recipe import Progress, Recipe
+from crossckpt.core.tensor import Tensor
+
+Weights = Literal["live", "average", "best"]
+
+
+def kept(checkpoint: Checkpoint, purpose: str) -> dict[str, Tensor]:
+    """The tensors of `checkpoint.kept` under "<purpose>/", by the rest of their names."""
+    prefix = f"{purpose}/"
+    return {key.removeprefix(prefix): tensor for key, tensor in checkpoint.kept.items() if key.startswith(prefix)}
+
+
+def with_weights(checkpoint: Checkpoint, which: str) -> Checkpoint:
+    """The checkpoint with its averaged or best weights in place of the live ones."""
+    present = ["live", *(each for each in ("average", "best") if kept(checkpoint, each))]
+    if which not in present:
+        raise UsageError(f"--weights: expected what this checkpoint has ({', '.join(present)}), found {which!r}.")
+    if which == "live":
+        return checkpoint
+    chosen, best = kept(checkpoint, which), checkpoint.progress.best
+    if unknown := sorted(chosen.keys() - checkpoint.tensors.keys()):
+        raise UsageError(f"--weights: the {which} weights have {unknown[0]!r}, which this network lacks. Leave it out.")
+    what = f"those of the best epoch, {best.epoch}" if best and which == "best" else "the moving average"
+    finding = Finding("approximated", "weights", f"they are {what}; the optimizer's state and counters are the latest")
+    return dataclasses.replace(
+        checkpoint,
+        tensors={**checkpoint.tensors, **chosen},
+        kept={key: tensor for key, tensor in checkpoint.kept.items() if which != "best" or key[:5] != "best/"},
+        progress=replace(checkpoint.progress, best=None, stale=0) if which == "best" else checkpoint.progress,
+        findings=(*checkpoint.findings, finding),
+    )
+
+
+def without_recipe(checkpoint: Checkpoint) -> tuple[Checkpoint, tuple[Finding, ...]]:
+    """What any target but a bundle is given, and what that leaves behind."""
+    recipe, run = checkpoint.recipe, checkpoint.run
+    lost = {f"regularizer {each.title}": "" for each in recipe.regularizers}
+    if recipe.average:
+        lost["moving average"] = ", and --weights average selects it"
+    if kept(checkpoint, "best"):
+        lost["best weights"] = ", and --weights best selects them"
+    if recipe.patience:
+        lost["early stopping"] = ""
+    if kept(checkpoint, "carried"):
+        lost["recurrent state in mid-sequence"] = ""
+    findings = [Finding("dropped", subject, f"only a bundle has a place for it{tip}") for subject, tip in lost.items()]
+    if run.accumulate > 1:
+        detail = f"a step takes {run.accumulate} batches, which the target's training loop has to do too"
+        findings.append(Finding("interface", "gradient accumulation", detail))
+    if recipe == Recipe() and not checkpoint.kept:
+        return checkpoint, tuple(findings)
+    run = replace(run, position=run.position and replace(run.position, segments=0))
+    return dataclasses.replace(checkpoint, recipe=Recipe(), progress=Progress(), kept={}, run=run), tuple(findings)
