@@ -16,6 +16,7 @@ from crossckpt.core.errors import MismatchError, UnreadableError, UsageError
 from crossckpt.core.network import Input, Network, Node, Output
 from tests.formats.djl.saved_runs import CASES, DJL
 from tests.support import ROOT
+from tests.vocabulary import NETWORKS
 
 
 def network_of(text, *shapes):
@@ -52,7 +53,8 @@ def test_the_flag_wins_over_the_text_and_the_text_over_the_file():
 
 
 def test_every_core_layer_has_a_word_and_every_word_is_documented():
-    assert {kind.record for kind in KINDS.values()} == set(get_args(layers.Layer))
+    typed = {each for each in get_args(layers.Layer) if not each.__module__.endswith(".exported")}
+    assert {kind.record for kind in KINDS.values()} == typed
     page = (ROOT / "docs/networks.md").read_text()
     assert [word for word in KINDS if f"`{word}`" not in page] == []
     examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
@@ -65,6 +67,18 @@ def test_every_core_layer_has_a_word_and_every_word_is_documented():
 def test_a_written_network_reads_back_the_same(case):
     network = crossckpt.load(DJL / case).network
     assert network_of(write_network(network)) == network
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_every_field_is_written_and_read(name):
+    assert network_of(write_network(NETWORKS[name])) == NETWORKS[name]
+
+
+def test_one_number_serves_every_axis_and_attention_follows_its_input():
+    text = "input: [2, 4, 6]\nlayers: [upsample: 2, crop: 1, reshape: [10, 12], self_attention: 3]"
+    upsample, crop, _, attention = (node.layer for node in network_of(text).nodes)
+    assert (upsample.scale, crop.cropping) == ((2, 2), ((1, 1), (1, 1)))
+    assert attention == layers.SelfAttention(12, 3, 4, 12)
 
 
 @given(st.lists(st.text(min_size=1), min_size=5, max_size=5, unique=True))
@@ -91,6 +105,11 @@ def test_any_names_survive(names):
         ("relu: 3", "alone"),
         ("relu: {alpha: 3}", "no setting"),
         ("conv: 3", "kernel"),
+        ("lstm: {hidden_size: 2, activation: softmax}", "such as `sigmoid`"),
+        ("lstm: {hidden_size: 2, gate_activation: {relu: 2}}", "settings of relu"),
+        ("rnn: {hidden_size: 2, activation: leaky_relu}", "needs alpha"),
+        ("self_attention: 3", "head_size"),
+        ("self_attention: 0", ">= 1"),
         ("add", "two"),
         ("add: [input, later]", "no input or earlier layer"),
         ("relu: {name: input}", "again"),

@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from crossckpt.containers.network_yaml.kinds import WINDOW_KEYS, Kind
+from crossckpt.containers.network_yaml.kinds import KINDS, WINDOW_KEYS, Kind
 from crossckpt.core import layers
 from crossckpt.core.layers import Layer
+from crossckpt.core.record import Size
 from crossckpt.core.shapes import Shape, known, position
 
 _BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
@@ -26,8 +27,13 @@ def build_layer(kind: Kind, typed: Mapping[str, Any], shape: Shape) -> Layer:
     if "window" in kind.record.__struct_fields__:
         given = {key: settings.pop(key) for key in WINDOW_KEYS if key in settings}
         settings["window"] = _window(given, len(shape) - 1, is_pool=kind.record is layers.Pool)
-    if kind.record is layers.ZeroPad and "padding" in settings:
-        settings["padding"] = _pads(settings["padding"], len(shape) - 1)
+    for record, key, spread in _PER_AXIS:
+        if kind.record is record and key in settings:
+            settings[key] = spread(settings[key], len(shape) - 1)
+    if kind.record is layers.Recurrent:
+        for key in settings.keys() & {"activation", "gate_activation"}:
+            if key == "gate_activation" or settings[key] not in ("tanh", "relu"):
+                settings[key] = _activation(key, settings[key])
     inferred = {key: size for key, size in inferred_sizes(kind.record, settings, shape).items() if size is not None}
     layer: Layer = msgspec.convert({**kind.defaults, **inferred, **settings, **kind.fixed}, kind.record, strict=False)
     if not all(math.isfinite(value) for value in msgspec.structs.astuple(layer) if isinstance(value, float)):
@@ -41,13 +47,31 @@ def inferred_sizes(record: type[Layer], settings: Mapping[str, Any], shape: Shap
         return {}
     if record is layers.BatchNorm:
         return {"channels": shape[position(shape, msgspec.convert(settings.get("axis", 1), int, strict=False))]}
+    if record is layers.SelfAttention:
+        features, heads = shape[-1], msgspec.convert(settings.get("heads", 1), Size, strict=False)
+        head_size = features // heads if features and features % heads == 0 else None
+        return {"in_features": features, "head_size": head_size, "out_features": features}
     by_record: dict[type, dict[str, Any]] = {
         layers.Dense: {"in_features": shape[-1]},
         layers.Conv: {"in_channels": shape[0]},
+        layers.ConvTranspose: {"in_channels": shape[0]},
         layers.Recurrent: {"input_size": shape[-1]},
         layers.LayerNorm: {"shape": known(shape)},
     }
     return by_record.get(record, {})
+
+
+def _activation(key: str, typed: Any) -> Any:
+    """An activation inside another layer is typed as it is in the list: `sigmoid`, or `{leaky_relu: 0.1}`."""
+    entry = typed if isinstance(typed, dict) else {str(typed): {}}
+    word, value = next(iter(entry.items()), ("", {}))
+    kind = KINDS.get(word)
+    if len(entry) != 1 or kind is None or kind.record is not layers.Activation:
+        raise ValueError(f"expected its {key} to be one such as `sigmoid` or `{{leaky_relu: 0.1}}`")
+    settings = value if isinstance(value, dict) else {kind.main: value} if value else {}
+    if settings.keys() - set(kind.keys):
+        raise ValueError(f"expected the settings of {word} to be among {', '.join(kind.keys)}")
+    return msgspec.to_builtins(build_layer(kind, settings, ()))
 
 
 def _scalars(value: Any) -> Any:
@@ -81,3 +105,11 @@ def _per_axis(value: Any, axes: int) -> list[Any]:
 
 def _pads(value: Any, axes: int) -> list[list[Any]]:
     return [_per_axis(each, 2) for each in _per_axis(value, axes)]
+
+
+_PER_AXIS = (
+    (layers.ZeroPad, "padding", _pads),
+    (layers.Crop, "cropping", _pads),
+    (layers.Upsample, "scale", _per_axis),
+    (layers.ConvTranspose, "output_padding", _per_axis),
+)

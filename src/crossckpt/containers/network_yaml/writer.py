@@ -10,7 +10,7 @@ import msgspec
 
 from crossckpt.containers.network_yaml.kinds import KINDS, word_for
 from crossckpt.containers.network_yaml.settings import inferred_sizes
-from crossckpt.core.layers import Layer, Pool, Window
+from crossckpt.core.layers import Activation, Layer, Pool, Window
 from crossckpt.core.network import Network
 from crossckpt.core.shapes import Shape
 
@@ -59,6 +59,11 @@ def line_of(layer: Layer, shape: Shape) -> Line:
     for name, value in values.items():
         if isinstance(value, Window):
             settings |= _window_settings(value, is_pool=isinstance(layer, Pool))
+        elif isinstance(value, Activation):
+            inner = line_of(value, ())
+            # A bare tanh or relu reads back as the word that the record has for it.
+            is_word = not inner.settings and inner.word not in ("tanh", "relu")
+            settings[name] = inner.word if is_word else {inner.word: inner.settings}
         elif name in kind.keys and value != defaults.get(name):
             settings[name] = value
     return Line(word, settings)
