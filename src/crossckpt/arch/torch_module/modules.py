@@ -31,7 +31,13 @@ _BEHAVIOUR = ("forward", "_conv_forward", "__call__", "_call_impl")
 
 
 def is_layer(module: nn.Module) -> bool:
-    return _stock_class(module) is not None
+    return _stock_class(module) is not None and not has_own_forward(module)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """A subclass of a layer, such as a norm with an activation inside. It is traced through like any user code."""
+    stock, own = _stock_class(module), type(module)
+    return stock is not None and own.forward is not getattr(stock, "forward", None) and not is_helper(own)
 
 
 def add_module(builder: Builder, module: nn.Module, *arguments: object, **options: object) -> object:
@@ -58,7 +64,7 @@ def setting_problems(model: nn.Module, inventory: Inventory) -> dict[str, str]:
         is_stock_layer = (
             type(module).__module__.startswith("torch.nn.modules.") and "container" not in type(module).__module__
         )
-        if is_layer(module) or (is_stock_layer and type(module) is not nn.Module):
+        if _stock_class(module) or (is_stock_layer and type(module) is not nn.Module):
             with contextlib.suppress(SkippedError):
                 try:
                     add_module(Builder(inventory, (), ()), module, UNKNOWN)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import torch
 
 from crossckpt.arch.torch_module.builder import UNKNOWN, Builder, Flow, Free, RefusedError, SkippedError, fixed, require
@@ -138,6 +139,28 @@ def layer_norm(
     return builder.add(layer, input, tensors={"weight": weight, "bias": bias}, any_order=len(shape) == 1)
 
 
+def batch_norm(
+    builder: Builder,
+    input: object,
+    running_mean: object,
+    running_var: object,
+    weight: object = None,
+    bias: object = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    counter: object = None,
+) -> Flow:
+    """`counter` is the `num_batches_tracked` that the calling module advances."""
+    if running_mean is None or (weight is None) != (bias is None):
+        raise RefusedError("has no running statistics, or only one of a weight and a bias")
+    (channels,) = _weight_shape(running_mean)
+    flags = {"affine": weight is not None, "frozen_statistics": not training, "counts_batches": counter is not None}
+    tensors = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
+    layer = msgspec.structs.replace(layers.BatchNorm(channels, eps, float(momentum)), **flags)
+    return builder.add(layer, input, tensors=tensors | {"num_batches_tracked": counter})
+
+
 def conv(
     builder: Builder,
     input: object,
@@ -179,7 +202,7 @@ def _rounded_up(window: Window, flow: Flow) -> Window:
         sizes, window.kernel, window.stride, window.pads(sizes) or (), strict=True
     ):
         last_start = -(-(size + 2 * side - kernel) // stride) * stride
-        pads.append((side, last_start + kernel - size - side if last_start < size + side else side))
+        pads.append((side, max(last_start + kernel - size - side, side) if last_start < size + side else side))
     return Window(window.kernel, window.stride, window.dilation, tuple(pads))
 
 
@@ -194,9 +217,17 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: object = None,
 ) -> Flow:
-    require(ceil_mode=(ceil_mode, False), divisor_override=(divisor_override, None))
+    require(divisor_override=(divisor_override, None))
     window = _window(n, kernel_size, stride or kernel_size, padding)
-    return builder.add(layers.Pool("average", window, count_include_pad), input)
+    if not ceil_mode or (rounded := _rounded_up(window, builder.flow(input))) == window:
+        return builder.add(layers.Pool("average", window, count_include_pad), input)
+    # The cells that ceil_mode adds are never in the divisor, so padding that is goes in first.
+    if count_include_pad and any(_per_axis(padding, n)):
+        assert isinstance(window.padding, tuple) and isinstance(rounded.padding, tuple)
+        input = builder.add(layers.ZeroPad(window.padding), input)
+        extra = tuple((0, max(after - side, 0)) for side, after in rounded.padding)
+        rounded = msgspec.structs.replace(rounded, padding=extra)
+    return builder.add(layers.Pool("average", rounded), input)
 
 
 def adaptive_pool(
@@ -273,6 +304,7 @@ OPERATIONS: dict[str, Handler] = {
     "embedding": embedding,
     "prelu": prelu,
     "layer_norm": layer_norm,
+    "batch_norm": batch_norm,
     "pad": pad,
     **{f"conv{n}d": conv for n in (1, 2, 3)},
     **{f"dropout{n}d": functools.partial(dropout, n) for n in (1, 2, 3)},

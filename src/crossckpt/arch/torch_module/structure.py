@@ -246,6 +246,11 @@ def _requires_grad(builder: Builder, input: object) -> Zeros:
     return input
 
 
+def _assert(builder: Builder, condition: object, message: object = None) -> None:
+    if condition is False:
+        raise ShapeError("fails an assertion about its input's shape")
+
+
 STRUCTURE: dict[str, Handler] = {
     "flatten": flatten,
     "unflatten": unflatten,
@@ -276,4 +281,5 @@ STRUCTURE: dict[str, Handler] = {
     **dict.fromkeys(["zeros", "zeros_like", "new_zeros"], lambda builder, *sizes, **options: Zeros()),
     "detach": _detach,
     "requires_grad": _requires_grad,
+    "_assert": _assert,
 }

@@ -17,7 +17,7 @@ from torch.autograd import Variable
 from crossckpt.arch.torch_module.builder import refusal
 from crossckpt.arch.torch_module.helpers import is_helper
 from crossckpt.arch.torch_module.inventory import Inventory
-from crossckpt.arch.torch_module.modules import is_layer, setting_problems
+from crossckpt.arch.torch_module.modules import has_own_forward, is_layer, setting_problems
 from crossckpt.arch.torch_module.user_code import describe_failure
 from crossckpt.core.findings import Finding
 
@@ -52,10 +52,10 @@ class Trace:
 
 def trace(module: nn.Module, spec: str, value_so_far: Callable[[Trace, fx.Node], object]) -> Trace:
     """`value_so_far` answers what `forward` asks about shapes on the way."""
-    module = _unwrapped(module)
+    module = unwrapped(module)
     if lazy := [name for name, each in module.named_parameters() if nn.parameter.is_lazy(each)]:
         raise refusal(spec, dict.fromkeys(lazy, "has no size yet; run the module once before returning it"))
-    names = _input_names(module)
+    names = input_names(module)
     root, inventory = Root(module, len(names)), Inventory(module)
     problems = dict(_hooks(module)) | dict.fromkeys(inventory.overlapping(), "shares memory with another parameter")
     findings = []
@@ -87,6 +87,8 @@ def trace(module: nn.Module, spec: str, value_so_far: Callable[[Trace, fx.Node],
     for node in inference.nodes:
         if _is_dropout(node) and _dropout_is_on(node) and _dropout_rate(node):
             problems[node.name] = "drops in eval mode too; pass training=self.training"
+        if _is_batch_norm(node) and _argument(node, 5, "training"):
+            problems[node.name] = "uses the batch's statistics in eval mode too; pass training=self.training"
     problems |= dict.fromkeys(inventory.changed_in(module), "is changed by forward")
     return Trace(spec, root, graph, names, inventory, problems, tuple(findings))
 
@@ -142,10 +144,27 @@ class _Tracer(fx.Tracer):
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A module that `forward` makes on the spot, as in `nn.ReLU()(x)`, has no name, so it is traced through."""
         if any(m is each for each in self.root.modules()):
-            return super().call_module(m, forward, args, kwargs)
+            with self._counting_batches(m):
+                return super().call_module(m, forward, args, kwargs)
         if m.state_dict() or any(_hooks(m)):
             raise fx.proxy.TraceError(f"it calls a {type(m).__name__} that is not one of the module's children")
         return forward(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _counting_batches(self, module: nn.Module) -> Iterator[None]:
+        """A batch norm with its own forward advances its counter for real, which fx does not record."""
+        counter = module._buffers.get("num_batches_tracked")
+        if counter is None or counter.is_meta or not has_own_forward(module):
+            yield
+            return
+        start, module._buffers["num_batches_tracked"] = len(self.graph.nodes), torch.zeros_like(counter)
+        yield
+        norms = [node for node in list(self.graph.nodes)[start:] if _is_batch_norm(node)]
+        counted = int(module.get_buffer("num_batches_tracked"))
+        if len(norms) == 1 and counted == _argument(norms[0], 5, "training"):
+            norms[0].meta["counter"] = counter
+        if not counted or (len(norms) == 1 and "counter" in norms[0].meta):
+            module._buffers["num_batches_tracked"] = counter
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_layer(m) or super().is_leaf_module(m, module_qualified_name)
@@ -191,22 +210,22 @@ def _len(value: Any) -> Any:
     return value.tracer.create_proxy("call_function", len, (value,), {}) if isinstance(value, fx.Proxy) else len(value)
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     """Without DataParallel and torch.compile, whose prefixes the reader strips."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     return _uncompiled(module)
 
 
 def _uncompiled(module: nn.Module) -> nn.Module:
     if (original := module._modules.get("_orig_mod")) is not None:
-        return _unwrapped(original)
+        return unwrapped(original)
     for name, child in module._modules.items():
         module._modules[name] = None if child is None else _uncompiled(child)
     return module
 
 
-def _input_names(module: nn.Module) -> tuple[str, ...]:
+def input_names(module: nn.Module) -> tuple[str, ...]:
     parameters = inspect.signature(module.forward).parameters.values()
     positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     required = tuple(each.name for each in positional if each.default is each.empty)
@@ -231,6 +250,14 @@ def _is_dropout(node: fx.Node) -> bool:
     return node.op == "call_function" and getattr(node.target, "__name__", "").startswith("dropout")
 
 
+def _is_batch_norm(node: fx.Node) -> bool:
+    return node.target is nn.functional.batch_norm
+
+
+def _argument(node: fx.Node, position: int, name: str) -> object:
+    return node.args[position] if len(node.args) > position else node.kwargs.get(name)
+
+
 def _dropout_is_on(node: fx.Node) -> bool:
     return bool(node.kwargs.get("training", node.kwargs.get("train", node.args[2:] != (False,))))
 
@@ -240,9 +267,11 @@ def _dropout_rate(node: fx.Node) -> object:
 
 
 def _outline(graph: fx.Graph) -> list[object]:
-    """The graph, but for the flag that tells a dropout the mode, and the names that fx makes up for constants."""
+    """The graph, but for the flag that tells a dropout or a norm the mode, and fx's own names for constants."""
 
     def arguments(node: fx.Node) -> str:
+        if _is_batch_norm(node):
+            return repr((node.args[:5], {key: each for key, each in node.kwargs.items() if key != "training"}))
         return repr((node.args[0], _dropout_rate(node)) if _is_dropout(node) else (node.args, node.kwargs))
 
     steps = (f"{getattr(node.target, '__name__', node.target)}{arguments(node)}" for node in graph.nodes)

@@ -21,7 +21,7 @@ from crossckpt.arch.torch_module.builder import (
     Zeros,
 )
 from crossckpt.arch.torch_module.helpers import is_helper
-from crossckpt.arch.torch_module.modules import add_module, label
+from crossckpt.arch.torch_module.modules import add_module, has_own_forward, label
 from crossckpt.arch.torch_module.operations import HELPER_OPERATIONS, OPERATIONS, activation
 from crossckpt.arch.torch_module.structure import STRUCTURE
 from crossckpt.arch.torch_module.tracing import Trace
@@ -34,6 +34,7 @@ _HANDLERS = OPERATIONS | ARITHMETIC | STRUCTURE
 _NAMESPACES = (torch, torch.Tensor, torch.nn.functional, operator, builtins)
 _IN_PLACE_OPERATORS = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "train": "training"}
+_WITH_TENSORS = ("linear", "conv", "batch_norm", "layer_norm", "embedding")
 _REARRANGES = (Flatten, Permute, Reshape, Select)
 _KEEPS_INDICES = (Concat, *_REARRANGES)
 
@@ -105,7 +106,12 @@ class Translation:
         builder.name = getattr(node.target, "__name__", str(node.target)).rstrip("_")
         builder.name = _IN_PLACE_OPERATORS.get(builder.name, builder.name)
         *_, scope = ["", *(path.partition(".")[2] for path, _ in node.meta.get("nn_module_stack", {}).values())]
+        if scope and builder.name.startswith(_WITH_TENSORS) and has_own_forward(self._module(scope)):
+            builder.name, builder.is_module = scope, True
         return "the result" if node.op == "output" else f"{node.name} in {f'{scope}.' if scope else ''}forward"
+
+    def _module(self, path: str) -> torch.nn.Module:
+        return self._trace.root.model.get_submodule(path)
 
     def _evaluate(self, node: fx.Node, arguments: Any, options: dict[str, Any]) -> object:
         builder, root = self._builder, self._trace.root
@@ -127,6 +133,7 @@ class Translation:
                 name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
                 is_in_place = options.pop("inplace", False) or name.endswith("_") or name in _IN_PLACE_OPERATORS
                 options = {_NUMPY_SPELLINGS.get(key, key): value for key, value in options.items()}
+                options |= {"counter": node.meta["counter"]} if "counter" in node.meta else {}
                 result = self._handler(node, name)(builder, *arguments, **options)
         first = arguments[0] if arguments else options.get("input")
         if is_in_place and isinstance(first, FinalStates):
@@ -140,9 +147,10 @@ class Translation:
         if is_helper(target):
             return HELPER_OPERATIONS[name]
         is_torch = node.op == "call_method" or any(getattr(each, name, None) is node.target for each in _NAMESPACES)
-        if not is_torch or self._builder.name not in _HANDLERS:
+        key = _IN_PLACE_OPERATORS.get(name, name.rstrip("_"))
+        if not is_torch or key not in _HANDLERS or node.target is torch.batch_norm:
             raise RefusedError("is not among the supported operations")
-        return _HANDLERS[self._builder.name]
+        return _HANDLERS[key]
 
     def _name_outputs(self, result: object) -> tuple[Output, ...]:
         builder = self._builder
