@@ -1,1 +1,1 @@
-"""A single safetensors file: a weights-only target."""
+"""A single safetensors file: weights only."""
