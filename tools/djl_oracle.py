@@ -1,4 +1,4 @@
-"""Runs real DJL, on its PyTorch engine, for tests and fixtures. It is the only place that starts DJL.
+"""Runs real DJL for tests and fixtures. It is the only place that starts DJL.
 
 A `Job` is a network, a loss, an optimizer and a list of actions; `run` takes any number of jobs to one JVM:
 
@@ -37,6 +37,8 @@ HELPER = ROOT / "src" / "crossckpt" / "formats" / "djl" / "CrossCkpt.java"
 CURRENT = "0.36.0"
 XOR_REPORT = "0.25.0"
 OLDEST = "0.18.0"  # The helper does not compile against earlier releases.
+#: For what only the MXNet engine has. Every other release here runs on the PyTorch engine.
+MXNET = "0.36.0-mxnet"
 #: The libtorch that each DJL release runs on.
 TORCH_VERSIONS = {CURRENT: "2.7.1", XOR_REPORT: "2.0.1", OLDEST: "1.11.0"}
 
@@ -110,9 +112,14 @@ class Job:
         return job.resume(params)
 
     def data(self, source: StrPath | Mapping[str, ArrayLike]) -> Job:
-        """Use `x` and `y` of an `.npz` or a mapping, from row 0. Floats become float32 and integers int64."""
+        """Use `x` and `y` of an `.npz` or a mapping, from row 0. Floats become float32 and integers int64.
+
+        Further inputs are `x1`, `x2` and so on, and further labels `y1`, `y2`.
+        """
         if isinstance(source, Mapping):
-            return self._add("data", **{key: _encode(source[key]) for key in ("x", "y") if key in source})
+            keys = {end: [f"{end}{number or ''}" for number in range(len(source))] for end in "xy"}
+            arrays = {end: [_encode(source[key]) for key in own if key in source] for end, own in keys.items()}
+            return self._add("data", **arrays)
         with np.load(source) as archive:
             return self.data(dict(archive))
 
@@ -152,7 +159,7 @@ class Job:
         return self._add("train", steps=steps, first_row=first_row)
 
     def predict(self, rows: int | None = None) -> Job:
-        """Run the first `rows` rows, or all, in inference mode. Adds to `Result.outputs`."""
+        """Run the first `rows` rows, or all, in inference mode. Adds each output to `Result.outputs`."""
         return self._add("predict", rows=rows)
 
     def weights(self) -> Job:
@@ -232,7 +239,8 @@ def run(jobs: Sequence[Job], version: str = CURRENT, *, timeout: float = 600) ->
 @functools.cache
 def build(version: str = CURRENT) -> str:
     """Compile the oracle for a DJL release unless it is up to date, and return its class path."""
-    if version not in TORCH_VERSIONS:
+    release, _, engine = version.partition("-")
+    if version not in (*TORCH_VERSIONS, MXNET):
         raise OracleError(f"DJL {version} is not set up. Add it, with its libtorch, to TORCH_VERSIONS.")
     target = PROJECT / "target" / version
     target.mkdir(parents=True, exist_ok=True)
@@ -245,8 +253,9 @@ def build(version: str = CURRENT) -> str:
         current = stamp.exists() and stamp.read_text() == digest
         if not (current and all(map(os.path.exists, jars.read_text().split(os.pathsep)))):
             stamp.unlink(missing_ok=True)
-            properties = {"djl.version": version, "torch.version": TORCH_VERSIONS[version], "torch.platform": _native()}
-            defines = [f"-D{key}={value}" for key, value in properties.items()]
+            properties = {"djl.version": release, "torch.version": TORCH_VERSIONS[release], "torch.platform": _native()}
+            defines = [f"-D{key}={value}" for key, value in (properties | {"oracle.name": version}).items()]
+            defines.append(f"-P{engine or 'pytorch'}")
             _check_call([_tool("mvn"), "--batch-mode", "--quiet", *defines, "compile"], cwd=PROJECT, timeout=1200)
             stamp.write_text(digest)
         return os.pathsep.join([str(target / "classes"), jars.read_text()])
@@ -315,7 +324,7 @@ def main(versions: Sequence[str]) -> None:
     for version in versions or [CURRENT]:
         # Running a job also unpacks libtorch into the cache.
         run([xor_job().initialize().train(1)], version)
-        print(f"DJL {version} is ready, on libtorch {TORCH_VERSIONS[version]}.")
+        print(f"DJL {version} is ready.")
 
 
 if __name__ == "__main__":

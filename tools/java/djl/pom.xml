@@ -8,6 +8,7 @@
 
   <properties>
     <djl.version>0.36.0</djl.version>
+    <oracle.name>${djl.version}</oracle.name>
     <torch.version>2.7.1</torch.version>
     <torch.platform>linux-x86_64</torch.platform>
     <helper.directory>${project.basedir}/../../../src/crossckpt/formats/djl</helper.directory>
@@ -26,30 +27,56 @@
       <artifactId>model-zoo</artifactId>
       <version>${djl.version}</version>
     </dependency>
-    <dependency>
-      <groupId>ai.djl.pytorch</groupId>
-      <artifactId>pytorch-engine</artifactId>
-      <version>${djl.version}</version>
-      <scope>runtime</scope>
-    </dependency>
-    <!-- With these two on the class path, DJL has nothing to download. -->
-    <dependency>
-      <groupId>ai.djl.pytorch</groupId>
-      <artifactId>pytorch-jni</artifactId>
-      <version>${torch.version}-${djl.version}</version>
-      <scope>runtime</scope>
-    </dependency>
-    <dependency>
-      <groupId>ai.djl.pytorch</groupId>
-      <artifactId>pytorch-native-cpu</artifactId>
-      <version>${torch.version}</version>
-      <classifier>${torch.platform}</classifier>
-      <scope>runtime</scope>
-    </dependency>
   </dependencies>
 
+  <profiles>
+    <profile>
+      <id>pytorch</id>
+      <dependencies>
+        <dependency>
+          <groupId>ai.djl.pytorch</groupId>
+          <artifactId>pytorch-engine</artifactId>
+          <version>${djl.version}</version>
+          <scope>runtime</scope>
+        </dependency>
+        <!-- With these two on the class path, DJL has nothing to download. -->
+        <dependency>
+          <groupId>ai.djl.pytorch</groupId>
+          <artifactId>pytorch-jni</artifactId>
+          <version>${torch.version}-${djl.version}</version>
+          <scope>runtime</scope>
+        </dependency>
+        <dependency>
+          <groupId>ai.djl.pytorch</groupId>
+          <artifactId>pytorch-native-cpu</artifactId>
+          <version>${torch.version}</version>
+          <classifier>${torch.platform}</classifier>
+          <scope>runtime</scope>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>mxnet</id>
+      <dependencies>
+        <dependency>
+          <groupId>ai.djl.mxnet</groupId>
+          <artifactId>mxnet-engine</artifactId>
+          <version>${djl.version}</version>
+          <scope>runtime</scope>
+        </dependency>
+        <dependency>
+          <groupId>ai.djl.mxnet</groupId>
+          <artifactId>mxnet-native-mkl</artifactId>
+          <version>1.9.1</version>
+          <classifier>${torch.platform}</classifier>
+          <scope>runtime</scope>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
+
   <build>
-    <directory>${project.basedir}/target/${djl.version}</directory>
+    <directory>${project.basedir}/target/${oracle.name}</directory>
     <plugins>
       <plugin>
         <artifactId>maven-resources-plugin</artifactId>

@@ -34,8 +34,8 @@ final class Job {
     private final Model model;
     private final JsonObject result = new JsonObject();
     private Trainer trainer;
-    private NDArray x;
-    private NDArray y;
+    private NDList x;
+    private NDList y;
     private long row;
 
     private Job(JsonObject spec, Model model) {
@@ -93,12 +93,14 @@ final class Job {
         String name = action.get("do").getAsString();
         switch (name) {
             case "data":
-                x = JsonArrays.decode(model.getNDManager(), action.getAsJsonObject("x"));
-                y = action.has("y") ? JsonArrays.decode(model.getNDManager(), action.getAsJsonObject("y")) : null;
+                x = decoded(action.getAsJsonArray("x"));
+                y = decoded(action.getAsJsonArray("y"));
                 row = 0;
                 break;
             case "initialize":
-                trainer().initialize(new Shape(batchSize()).addAll(x.getShape().slice(1)));
+                trainer().initialize(x.stream()
+                        .map(array -> new Shape(batchSize()).addAll(array.getShape().slice(1)))
+                        .toArray(Shape[]::new));
                 break;
             case "load":
                 model.load(path(action, "folder"), action.get("name").getAsString());
@@ -113,7 +115,7 @@ final class Job {
                 train(action);
                 break;
             case "predict":
-                predict(action.has("rows") ? action.get("rows").getAsLong() : x.size(0));
+                predict(action.has("rows") ? action.get("rows").getAsLong() : x.head().size(0));
                 break;
             case "weights":
                 weights();
@@ -160,7 +162,7 @@ final class Job {
             row = action.get("first_row").getAsLong();
         }
         for (int step = action.get("steps").getAsInt(); step > 0; step--) {
-            long end = Math.min(row + batchSize(), x.size(0));
+            long end = Math.min(row + batchSize(), x.head().size(0));
             try (NDManager batch = trainer().getManager().newSubManager()) {
                 try (GradientCollector collector = trainer.newGradientCollector()) {
                     NDList predictions = trainer.forward(rows(batch, x, row, end));
@@ -170,7 +172,7 @@ final class Job {
                 }
                 trainer.step();
             }
-            row = end % x.size(0);
+            row = end % x.head().size(0);
         }
     }
 
@@ -178,7 +180,7 @@ final class Job {
         try (NDManager batch = model.getNDManager().newSubManager()) {
             NDList inputs = rows(batch, x, 0, count);
             NDList outputs = model.getBlock().forward(new ParameterStore(batch, false), inputs, false);
-            record("outputs").add(JsonArrays.encode(outputs.head()));
+            outputs.forEach(output -> record("outputs").add(JsonArrays.encode(output)));
         }
     }
 
@@ -226,10 +228,17 @@ final class Job {
                 .optOptimizer(Training.optimizer(spec.getAsJsonObject("optimizer")));
     }
 
-    private static NDList rows(NDManager owner, NDArray array, long start, long end) {
-        NDArray rows = array.get("{}:{}", start, end).duplicate();
+    private NDList decoded(JsonArray arrays) {
+        NDList list = new NDList();
+        arrays.forEach(array -> list.add(JsonArrays.decode(model.getNDManager(), array.getAsJsonObject())));
+        return list;
+    }
+
+    private static NDList rows(NDManager owner, NDList arrays, long start, long end) {
+        NDList rows = new NDList();
+        arrays.forEach(array -> rows.add(array.get("{}:{}", start, end).duplicate()));
         rows.attach(owner);
-        return new NDList(rows);
+        return rows;
     }
 
     private long batchSize() {
