@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from crossckpt.core.errors import UnsupportedError
-from crossckpt.core.layers import Dropout
+from crossckpt.core.layers import Dropout, Layer, SelfAttention
 from crossckpt.core.network import Node
 
 
@@ -37,8 +37,12 @@ def require_exact(findings: Iterable[Finding]) -> None:
 
 def dropout_findings(nodes: Iterable[Node]) -> list[Finding]:
     """One finding if any of the layers drops. No framework stores its random state so that another can continue it."""
-    names = [node.name for node in nodes if isinstance(node.layer, Dropout) and node.layer.rate]
+    names = [node.name for node in nodes if _drop_rate(node.layer)]
     detail = (
         "dropout keeps its rate but draws other masks than the source would have, so an exact replay is not possible"
     )
     return [Finding("approximated", ", ".join(names), detail)] if names else []
+
+
+def _drop_rate(layer: Layer) -> float:
+    return layer.rate if isinstance(layer, Dropout) else layer.dropout if isinstance(layer, SelfAttention) else 0.0

@@ -23,12 +23,13 @@ class Loss(Record, frozen=True):
         margin - the cosine between y and the output, once along each class axis.
     divide_by: "elements" of the output, "rows" of the batch, "labels" (elements over classes), "label_weights" (the sum
         of the labels' class weights, as in PyTorch), or "nothing". Only "rows" counts masked or ignored labels.
-    output_is: what a cross entropy or KL is given. Where the network ends in the matching softmax or sigmoid, the loss is
-        computed from the values before it.
+    output_is: what a cross entropy or KL is given. Where the network ends in the matching softmax or sigmoid, the loss
+        is computed from the values before it.
     class_axis: the axis of the classes, and of `weights`.
     weights: a factor for each class or output column.
     probability_floor: probabilities are held within [floor, 1 - floor] before the logarithm. With a final softmax that
-        changes only the reported value; otherwise the held value also enters the gradient.
+        changes only the reported value; otherwise the held value also enters the gradient. KL holds y and p at or above
+        it, in the reported value alone.
     labels_sum_to_one: the gradient after a softmax is taken as p - y, whatever the labels of a row sum to.
     ignore_index: a class index that marks a label as absent.
     label_smoothing: this share of each label is spread evenly over the classes.

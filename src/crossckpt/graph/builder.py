@@ -33,6 +33,12 @@ class GraphBuilder:
         # Stand-in input -> the value that it takes once the backward graph has been derived.
         self.detached: dict[str, str] = {}
 
+    def subgraph(self) -> "GraphBuilder":
+        """A builder for a loop's body, which may read this graph's values."""
+        body = GraphBuilder()
+        body.scope, body._names = self.scope, self._names
+        return body
+
     def name(self, wanted: str) -> str:
         return self._names.claim(wanted)
 
@@ -79,8 +85,21 @@ class GraphBuilder:
         trailing = rank - 1 - axis % rank
         return self.reshape(vector, -1, *[1] * trailing) if trailing else vector
 
-    def slice(self, value: str, axis: int, start: int, stop: int) -> str:
-        return self.op("Slice", value, self.ints(start), self.ints(stop), self.ints(axis))
+    def slice(self, value: str, axis: int, start: int, stop: int | None) -> str:
+        end = self.ints(2**63 - 1 if stop is None else stop)
+        return self.op("Slice", value, self.ints(start), end, self.ints(axis))
+
+    def split(self, value: str, parts: int, axis: int) -> list[str]:
+        return self.op_with_outputs("Split", parts, value, axis=axis) if parts > 1 else [value]
+
+    def as_float(self, value: str) -> str:
+        return self.op("Cast", value, to=onnx.TensorProto.FLOAT)
+
+    def root(self, value: str, power: float = 2) -> str:
+        """The root of a value that is not negative, with a gradient of 0 at 0 in place of NaN."""
+        is_zero = self.op("LessOrEqual", value, 0.0)
+        safe = self.op("Where", is_zero, 1.0, value)
+        return self.op("Where", is_zero, 0.0, self.op("Sqrt", safe) if power == 2 else self.op("Pow", safe, 1 / power))
 
     def square(self, value: str) -> str:
         return self.op("Mul", value, value)

@@ -1,12 +1,16 @@
 """Losses and penalties."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
 
 from crossckpt.core.layers import Activation, Layer, Softmax
 from crossckpt.core.objective import Loss, LossKind, Penalty
-from crossckpt.graph.builder import GraphBuilder
+from crossckpt.graph.builder import GraphBuilder, Operand
 from crossckpt.graph.layers.pointwise import clip, softplus
 
 _SMALLEST_FLOAT = 1.1754944e-38
@@ -14,7 +18,11 @@ _SMALLEST_FLOAT = 1.1754944e-38
 
 @dataclass(frozen=True)
 class LossSite:
-    """A network output and its dense labels, both of `shape`. `before` is the input of the output's `last_layer`."""
+    """A network output of `shape`, and its labels. `before` is the input of the output's `last_layer`.
+
+    indexed: the labels are int64 class indices, without the class axis. Otherwise they have the output's shape.
+    mask: a factor for each label, of the output's shape but with a class axis of size 1.
+    """
 
     graph: GraphBuilder
     output: str
@@ -22,6 +30,8 @@ class LossSite:
     shape: tuple[int, ...]
     last_layer: Layer
     before: str
+    indexed: bool = False
+    mask: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,28 +44,60 @@ class Terms:
 
 def lower_loss(loss: Loss, site: LossSite) -> Terms:
     """The loss as two scalars."""
-    graph = site.graph
-    divisor = {"rows": site.shape[0], "nothing": 1}.get(loss.divide_by, math.prod(site.shape))
-    if loss.divide_by == "labels":
-        divisor //= site.shape[loss.class_axis]
+    graph, site = site.graph, _with_dense_labels(loss, site) if site.indexed else site
+    weights = loss.weights and graph.along(graph.constant(loss.weights), loss.class_axis, len(site.shape))
+    factors = [each for each in (weights, site.mask) if each]
+    divisor = _divisor(loss, site, factors)
+    if loss.label_smoothing:
+        kept = graph.op("Mul", site.labels, 1 - loss.label_smoothing)
+        smoothed = graph.op("Add", kept, loss.label_smoothing / site.shape[loss.class_axis])
+        site = dataclasses.replace(site, labels=smoothed)
 
     def reduce(terms: str) -> str:
-        if loss.weights is not None:
-            terms = graph.op("Mul", terms, graph.along(graph.constant(loss.weights), loss.class_axis, len(site.shape)))
-        return graph.op("Mul", graph.total(terms), loss.scale / divisor)
+        total = graph.total(graph.fold("Mul", [terms, *factors]))
+        factor = graph.op("Div", loss.scale, divisor) if isinstance(divisor, str) else loss.scale / divisor
+        return graph.op("Mul", total, factor)
 
     terms = _ELEMENT_TERMS[loss.kind](loss, site)
     minimized = reduce(terms.minimized)
     return Terms(minimized if terms.reported == terms.minimized else reduce(terms.reported), minimized)
 
 
-def lower_penalty(graph: GraphBuilder, penalty: Penalty, tensors: Mapping[str, str]) -> str:
+def _with_dense_labels(loss: Loss, site: LossSite) -> LossSite:
+    graph, rank, indices, mask = site.graph, len(site.shape), site.labels, site.mask
+    axis = loss.class_axis % rank
+    absent = graph.constant(-1 if loss.ignore_index is None else loss.ignore_index, "int64")
+    if loss.predicts_next:
+        one_more = graph.ints(*[0] * (2 * rank - 3), 1)
+        indices = graph.op("Pad", graph.slice(indices, rank - 2, 1, None), one_more, absent)
+    indices = graph.op("Unsqueeze", indices, graph.ints(axis))
+    if loss.predicts_next or loss.ignore_index is not None:
+        present = graph.as_float(graph.op("Not", graph.op("Equal", indices, absent)))
+        mask = graph.op("Mul", mask, present) if mask else present
+    classes = graph.along(graph.constant(np.arange(site.shape[axis]), "int64"), axis, rank)
+    return dataclasses.replace(site, labels=graph.as_float(graph.op("Equal", indices, classes)), mask=mask)
+
+
+def _divisor(loss: Loss, site: LossSite, factors: Sequence[str]) -> Operand:
+    graph = site.graph
+    if loss.divide_by in ("rows", "nothing"):
+        return site.shape[0] if loss.divide_by == "rows" else 1
+    if loss.divide_by == "label_weights":
+        return graph.total(graph.fold("Mul", [site.labels, *factors]))
+    if site.mask:
+        return graph.op(
+            "Mul", graph.total(site.mask), site.shape[loss.class_axis] if loss.divide_by == "elements" else 1
+        )
+    return math.prod(site.shape) // (site.shape[loss.class_axis] if loss.divide_by == "labels" else 1)
+
+
+def lower_penalty(graph: GraphBuilder, penalty: Penalty, tensors: Mapping[str, str], rows: int = 1) -> str:
     def measure(value: str) -> str:
         total = graph.total(graph.op("Abs", value) if penalty.measure == "sum_abs" else graph.square(value))
         return graph.op("Sqrt", total) if penalty.measure == "l2_norm" else total
 
     measures = [measure(tensors[name]) for name in penalty.parameters] or [graph.constant(0)]
-    return graph.op("Mul", graph.fold("Add", measures), penalty.coefficient)
+    return graph.op("Mul", graph.fold("Add", measures), penalty.coefficient / (rows if penalty.divided_by_rows else 1))
 
 
 def _squared_error(loss: Loss, site: LossSite) -> Terms:
@@ -113,6 +155,38 @@ def _binary_cross_entropy(loss: Loss, site: LossSite) -> Terms:
     return Terms(terms, terms)
 
 
+def _hinge(loss: Loss, site: LossSite) -> Terms:
+    graph = site.graph
+    terms = graph.op("Relu", graph.op("Sub", loss.margin, graph.op("Mul", site.output, site.labels)))
+    terms = graph.square(terms) if loss.kind == "squared_hinge" else terms
+    return Terms(terms, terms)
+
+
+def _kl_divergence(loss: Loss, site: LossSite) -> Terms:
+    graph, floor = site.graph, loss.probability_floor
+    minimized = _cross_entropy(replace(loss, probability_floor=0.0), site).minimized
+
+    def times_log(labels: str, value: str) -> str:
+        return graph.op("Mul", labels, graph.op("Log", graph.op("Add", value, _SMALLEST_FLOAT)))
+
+    if floor and loss.output_is == "probabilities":
+        labels, output = clip(graph, site.labels, floor, 1), clip(graph, site.output, floor, 1)
+        return Terms(times_log(labels, graph.op("Div", labels, output)), minimized)
+    return Terms(graph.op("Add", times_log(site.labels, site.labels), minimized), minimized)
+
+
+def _cosine(loss: Loss, site: LossSite) -> Terms:
+    graph, axis = site.graph, loss.class_axis % len(site.shape)
+
+    def dot(first: str, second: str) -> str:
+        return graph.op("ReduceSum", graph.op("Mul", first, second), graph.ints(axis), keepdims=1)
+
+    squares = (graph.op("Add", dot(each, each), 1e-12) for each in (site.output, site.labels))
+    cosine = graph.op("Div", dot(site.output, site.labels), graph.op("Sqrt", graph.fold("Mul", squares)))
+    terms = graph.op("Sub", loss.margin, cosine)
+    return Terms(terms, terms)
+
+
 def _held(site: LossSite, floor: float) -> str:
     """The output held within [floor, 1 - floor], with the gradient passing as if it had not been."""
     if not floor:
@@ -127,4 +201,8 @@ _ELEMENT_TERMS: dict[LossKind, Callable[[Loss, LossSite], Terms]] = {
     "absolute_error": _absolute_error,
     "cross_entropy": _cross_entropy,
     "binary_cross_entropy": _binary_cross_entropy,
+    "hinge": _hinge,
+    "squared_hinge": _hinge,
+    "kl_divergence": _kl_divergence,
+    "cosine": _cosine,
 }

@@ -12,4 +12,10 @@ def dense(layer: Dense, site: Site) -> str:
 
 
 def embedding(layer: Embedding, site: Site) -> str:
-    return site.graph.op("Gather", site.tensors["weight"], site.x, axis=0)
+    graph = site.graph
+    rows = graph.op("Gather", site.tensors["weight"], site.x, axis=0)
+    if site.training and layer.padding_index is not None:
+        is_padding = graph.op("Equal", site.x, graph.constant(layer.padding_index, "int64"))
+        still = graph.detach(rows, (*site.full_shape, layer.width))
+        rows = graph.op("Where", graph.op("Unsqueeze", is_padding, graph.ints(-1)), still, rows)
+    return site.with_bias(rows)

@@ -1,10 +1,10 @@
-"""Batch and layer normalization, spelled out: the built-in training kernel has one fixed way to keep statistics."""
+"""Normalizations, spelled out: the built-in kernels have no gradient, or one fixed way to keep statistics."""
 
 import math
 from collections.abc import Sequence
 
 from crossckpt.core.errors import MismatchError
-from crossckpt.core.layers import BatchNorm, LayerNorm
+from crossckpt.core.layers import BatchNorm, L2Normalize, LayerNorm, LocalResponseNorm
 from crossckpt.graph.builder import GraphBuilder
 from crossckpt.graph.layers.site import Site, TrainingPass
 
@@ -32,6 +32,20 @@ def layer_norm(layer: LayerNorm, site: Site) -> str:
     _, centered, variance = _moments(site.graph, site.x, range(site.rank - len(layer.shape), site.rank))
     normalized = _divide_by_std(site.graph, centered, variance, layer.epsilon)
     return site.with_bias(site.graph.op("Mul", normalized, site.tensors["weight"])) if layer.affine else normalized
+
+
+def local_response_norm(layer: LocalResponseNorm, site: Site) -> str:
+    graph, others, size = site.graph, [0] * (site.rank - 2), layer.size
+    squares = graph.op("Pad", graph.square(site.x), graph.ints(0, size // 2, *others, 0, (size - 1) // 2, *others))
+    total = graph.fold("Add", (graph.slice(squares, 1, start, start + 1 - size or None) for start in range(size)))
+    base = graph.op("Add", graph.op("Mul", total, layer.alpha / (size if layer.averages else 1)), layer.k)
+    return graph.op("Div", site.x, graph.op("Pow", base, layer.beta))
+
+
+def l2_normalize(layer: L2Normalize, site: Site) -> str:
+    graph, axes = site.graph, sorted({axis % site.rank for axis in layer.axes or range(1, site.rank)})
+    norm = graph.root(graph.op("ReduceSum", graph.square(site.x), graph.ints(*axes), keepdims=1))
+    return graph.op("Div", site.x, graph.op("Where", graph.op("Less", norm, layer.epsilon), layer.epsilon, norm))
 
 
 def _moments(graph: GraphBuilder, x: str, axes: Sequence[int]) -> tuple[str, str, str]:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from crossckpt.core.layers import Activation, ActivationKind, Dropout, PRelu, Softmax, StopGradient
+from crossckpt.core.layers import Activation, ActivationKind, Dropout, PRelu, ScaleShift, Softmax, StopGradient
 from crossckpt.graph.builder import GraphBuilder, Operand
-from crossckpt.graph.layers.site import Mask, Site
+from crossckpt.graph.layers.site import Site
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
@@ -50,8 +50,21 @@ def _half_gate(graph: GraphBuilder, x: str, odd_function: str) -> str:
     return graph.op("Mul", graph.op("Mul", x, 0.5), graph.op("Add", odd_function, 1.0))
 
 
-def _gelu_tanh(graph: GraphBuilder, x: str) -> str:
-    cubic = graph.op("Add", x, graph.op("Mul", graph.op("Mul", graph.square(x), x), 0.044715))
+def _cube(graph: GraphBuilder, x: str) -> str:
+    return graph.op("Mul", graph.square(x), x)
+
+
+def _rational_tanh(graph: GraphBuilder, x: str) -> str:
+    """Written as u * p / (1 + |u| * p), which has the right slope at 0 and loses no digits near it."""
+    u = graph.op("Mul", x, 2 / 3)
+    size = graph.op("Abs", u)
+    p = graph.op("Add", graph.op("Add", size, 1.0), graph.op("Mul", _cube(graph, size), 1.41645))
+    ratio = graph.op("Div", graph.op("Mul", u, p), graph.op("Add", graph.op("Mul", size, p), 1.0))
+    return graph.op("Mul", ratio, 1.7159)
+
+
+def _gelu_tanh(graph: GraphBuilder, x: str, coefficient: float = 0.044715) -> str:
+    cubic = graph.op("Add", x, graph.op("Mul", _cube(graph, x), coefficient))
     return _half_gate(graph, x, graph.op("Tanh", graph.op("Mul", cubic, math.sqrt(2 / math.pi))))
 
 
@@ -74,11 +87,25 @@ _ACTIVATIONS: dict[ActivationKind, Callable[[GraphBuilder, str, Activation], str
     "gelu_sigmoid": lambda g, x, _: g.op("Mul", x, g.op("Sigmoid", g.op("Mul", x, 1.702))),
     "clip": lambda g, x, layer: clip(g, x, layer.alpha, layer.beta, layer.unit_slope_at_kinks),
     "hard_sigmoid": _hard_sigmoid,
+    "hard_swish": lambda g, x, _: g.op("Mul", x, g.op("Div", clip(g, g.op("Add", x, 3.0), 0, 6), 6.0)),
+    "cube": lambda g, x, _: _cube(g, x),
+    "rational_tanh": lambda g, x, _: _rational_tanh(g, x),
+    "rectified_tanh": lambda g, x, _: g.op("Relu", g.op("Tanh", x)),
+    "threshold": lambda g, x, layer: g.op("Where", g.op("LessOrEqual", x, layer.alpha), layer.beta, x),
+    "gelu_tanh_cubed": lambda g, x, _: _gelu_tanh(g, x, 0.044715**3),
 }
 
 
+def activate(graph: GraphBuilder, x: str, layer: Activation) -> str:
+    return _ACTIVATIONS[layer.kind](graph, x, layer)
+
+
 def activation(layer: Activation, site: Site) -> str:
-    return _ACTIVATIONS[layer.kind](site.graph, site.x, layer)
+    return activate(site.graph, site.x, layer)
+
+
+def scale_shift(layer: ScaleShift, site: Site) -> str:
+    return site.graph.op("Add", site.graph.op("Mul", site.x, layer.scale), layer.shift)
 
 
 def softmax(layer: Softmax, site: Site) -> str:
@@ -86,7 +113,7 @@ def softmax(layer: Softmax, site: Site) -> str:
 
 
 def prelu(layer: PRelu, site: Site) -> str:
-    slopes = site.graph.along(site.tensors["weight"], 1, site.rank)
+    slopes = site.tensors["weight"] if layer.shape else site.graph.along(site.tensors["weight"], 1, site.rank)
     return _by_sign(site.graph, site.x, site.x, site.graph.op("Mul", site.x, slopes))
 
 
@@ -95,10 +122,7 @@ def stop_gradient(layer: StopGradient, site: Site) -> str:
 
 
 def dropout(layer: Dropout, site: Site) -> str:
-    """The mask is an input, because the Dropout operator's random stream cannot be resumed."""
     if site.training is None or layer.rate == 0:
         return site.x
     shape = (*site.full_shape[:2], *[1] * (site.rank - 2)) if layer.whole_channels else site.full_shape
-    name = site.graph.input(site.graph.name(f"{site.node.name}/mask"), shape)
-    site.training.masks.append(Mask(name, shape, layer.rate))
-    return site.graph.op("Mul", site.x, name)
+    return site.dropped(site.x, shape, layer.rate)

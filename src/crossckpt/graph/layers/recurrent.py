@@ -1,11 +1,13 @@
-"""Recurrent layers: ONNX's own operators for inference at any length, unrolled for training."""
+"""Recurrent layers: ONNX's own operators or a loop for inference at any length, unrolled for training."""
 
 from typing import Any
 
+import numpy as np
+
 from crossckpt.core.layers import Recurrent
 from crossckpt.core.layers.recurrent import GATE_COUNTS
-from crossckpt.graph.builder import GraphBuilder
-from crossckpt.graph.layers.site import Site
+from crossckpt.graph.layers.cells import Cell
+from crossckpt.graph.layers.site import Carry, Site
 
 # ONNX's gates (i, o, f, c and z, r, h) as positions among PyTorch's.
 _ONNX_GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn": (0,)}
@@ -13,7 +15,7 @@ _ONNX_GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn": (0,)}
 
 def recurrent(layer: Recurrent, site: Site) -> str:
     graph = site.graph
-    run = _unrolled if site.training else _fused
+    run = _unrolled if site.training else _fused if layer.is_standard else _scanned
     sequence = graph.op("Transpose", site.x, perm=[1, 0, 2])
     for level in range(layer.depth):
         halves = [run(layer, site, sequence, suffix) for suffix in layer.role_suffixes(level)]
@@ -34,7 +36,7 @@ def _fused(layer: Recurrent, site: Site, sequence: str, suffix: str) -> str:
     settings: dict[str, dict[str, Any]] = {
         "lstm": {},
         "gru": {"linear_before_reset": 1},
-        "rnn": {"activations": [layer.activation.title()]},
+        "rnn": {"activations": [layer.candidate_activation.kind.title()]},
     }
     outputs = graph.op(
         layer.cell.upper(),
@@ -50,45 +52,49 @@ def _fused(layer: Recurrent, site: Site, sequence: str, suffix: str) -> str:
 
 
 def _unrolled(layer: Recurrent, site: Site, sequence: str, suffix: str) -> str:
-    graph = site.graph
+    graph, training = site.graph, site.training
+    assert training is not None
     rows, length, _ = site.full_shape
-    weights = {
-        side: graph.op("Transpose", site.tensors[f"weight_{side}{suffix}"], perm=[1, 0]) for side in ["ih", "hh"]
-    }
-
-    def project(value: str, side: str) -> str:
-        product, bias = graph.op("MatMul", value, weights[side]), site.tensors.get(f"bias_{side}{suffix}")
-        return graph.op("Add", product, bias) if bias else product
-
-    from_inputs = _split(graph, project(graph.reshape(sequence, length * rows, -1), "ih"), length, axis=0)
-    hidden = cell = graph.constant([[0] * layer.hidden_size] * rows)
-    outputs = {}
-    for time in sorted(range(length), reverse=suffix.endswith("reverse")):
-        from_input, from_hidden = from_inputs[time], project(hidden, "hh")
-        if layer.cell == "lstm":
-            hidden, cell = _lstm_step(graph, graph.op("Add", from_input, from_hidden), cell)
-        elif layer.cell == "gru":
-            hidden = _gru_step(graph, from_input, from_hidden, hidden)
-        else:
-            hidden = graph.op(layer.activation.title(), graph.op("Add", from_input, from_hidden))
-        outputs[time] = hidden
-    joined = graph.op("Concat", *(outputs[time] for time in range(length)), axis=0) if length > 1 else hidden
+    cell, shape, backwards = Cell(layer, site, suffix), (rows, layer.hidden_size), suffix.endswith("reverse")
+    from_inputs = graph.split(cell.from_input(graph.reshape(sequence, length * rows, -1)), length, axis=0)
+    masks = graph.split(site.inputs[1], length, axis=1) if layer.masked else [None] * length
+    carries = None if backwards else training.carries
+    if carries is None:
+        first = (graph.constant(np.zeros(shape)),) * cell.state_count
+    else:
+        first = tuple(graph.input(graph.name(f"{site.node.name}/state"), shape) for _ in range(cell.state_count))
+    state, outputs = first, {}
+    for time in sorted(range(length), reverse=backwards):
+        state = cell.step(graph, from_inputs[time], state, masks[time])
+        outputs[time] = state[0]
+    if carries is not None:
+        carries.extend(Carry(name, value, shape) for name, value in zip(first, state, strict=True))
+    joined = graph.op("Concat", *(outputs[time] for time in range(length)), axis=0) if length > 1 else state[0]
     return graph.reshape(joined, length, rows, layer.hidden_size)
 
 
-def _lstm_step(graph: GraphBuilder, gates: str, cell: str) -> tuple[str, str]:
-    input_gate, forget_gate, candidate, output_gate = _split(graph, gates, 4, axis=1)
-    kept = graph.op("Mul", graph.op("Sigmoid", forget_gate), cell)
-    cell = graph.op("Add", kept, graph.op("Mul", graph.op("Sigmoid", input_gate), graph.op("Tanh", candidate)))
-    return graph.op("Mul", graph.op("Sigmoid", output_gate), graph.op("Tanh", cell)), cell
+def _scanned(layer: Recurrent, site: Site, sequence: str, suffix: str) -> str:
+    """A loop over time, for the cells that ONNX has no operator for."""
+    graph, cell, size = site.graph, Cell(layer, site, suffix), layer.hidden_size
+    scanned = [(cell.from_input(sequence), GATE_COUNTS[layer.cell] * size)]
+    if layer.masked:
+        scanned.append((graph.op("Transpose", site.mask_with_axes(2), perm=[1, 0, 2]), 1))
+    body = graph.subgraph()
+    state = tuple(body.input(body.name("state"), [None, size]) for _ in range(cell.state_count))
+    from_input, *mask = (body.input(body.name("step"), [None, width]) for _, width in scanned)
+    state = cell.step(body, from_input, state, *mask)
+    for value in [*state, state[0]]:
+        body.output(body.name("next"), value, [None, size])
 
-
-def _gru_step(graph: GraphBuilder, from_input: str, from_hidden: str, hidden: str) -> str:
-    inputs, hiddens = _split(graph, from_input, 3, axis=1), _split(graph, from_hidden, 3, axis=1)
-    reset, update = (graph.op("Sigmoid", graph.op("Add", inputs[gate], hiddens[gate])) for gate in (0, 1))
-    candidate = graph.op("Tanh", graph.op("Add", inputs[2], graph.op("Mul", reset, hiddens[2])))
-    return graph.op("Add", candidate, graph.op("Mul", update, graph.op("Sub", hidden, candidate)))
-
-
-def _split(graph: GraphBuilder, value: str, parts: int, axis: int) -> list[str]:
-    return graph.op_with_outputs("Split", parts, value, axis=axis) if parts > 1 else [value]
+    shape = graph.op("Concat", graph.op("Shape", sequence, start=1, end=2), graph.ints(size), axis=0)
+    zeros, direction = [graph.op("ConstantOfShape", shape)] * len(state), int(suffix.endswith("reverse"))
+    return graph.op_with_outputs(
+        "Scan",
+        len(state) + 1,
+        *zeros,
+        *(value for value, _ in scanned),
+        body=body.graph,
+        num_scan_inputs=len(scanned),
+        scan_input_directions=[direction] * len(scanned),
+        scan_output_directions=[direction],
+    )[-1]

@@ -16,6 +16,15 @@ class Mask:
     rate: float
 
 
+@dataclass(frozen=True)
+class Carry:
+    """A recurrent state: the graph input `name` holds it at the start of a segment, and `value` at the end."""
+
+    name: str
+    value: str
+    shape: tuple[int, ...]
+
+
 @dataclass
 class TrainingPass:
     """Present when a graph is built for training, which is always at one batch size and with every size known."""
@@ -26,6 +35,8 @@ class TrainingPass:
     new_buffers: dict[str, str] = field(default_factory=dict)
     # Buffers that go up by one, listed once for each time.
     counters: list[str] = field(default_factory=list)
+    # A list, to be filled, if recurrent layers start from the state that the last segment left.
+    carries: list[Carry] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,3 +67,14 @@ class Site:
 
     def with_bias(self, value: str) -> str:
         return self.graph.op("Add", value, self.tensors["bias"]) if "bias" in self.tensors else value
+
+    def dropped(self, value: str, shape: tuple[int, ...], rate: float) -> str:
+        """The mask is an input, because the Dropout operator's random stream cannot be resumed."""
+        assert self.training is not None
+        name = self.graph.input(self.graph.name(f"{self.node.name}/mask"), shape)
+        self.training.masks.append(Mask(name, shape, rate))
+        return self.graph.op("Mul", value, name)
+
+    def mask_with_axes(self, *axes: int) -> str:
+        """The second input, a mask of [batch, time], with new axes of size 1."""
+        return self.graph.op("Unsqueeze", self.inputs[1], self.graph.ints(*axes))

@@ -37,6 +37,9 @@ def pool(layer: Pool, site: Site) -> str:
         if pads and all(max(pair) < kernel for pair, kernel in zip(pads, window.kernel, strict=True)):
             return graph.op("MaxPool", site.x, **_attributes(window, pads))
         return graph.op("MaxPool", graph.op("Pad", site.x, _padding(window, site), -math.inf), **_attributes(window))
+    if layer.kind == "pnorm":
+        powers = _pad_unfused(graph, _powers(graph, site.x, layer.power), _padding(window, site))
+        return graph.root(graph.op("Mul", _average(window, site, powers), math.prod(window.kernel)), layer.power)
     is_padded = pads != _no_pads(window)
     # AveragePool's own padding is left alone, so that one form serves both divisors and any input size.
     average = _average(window, site, _pad_unfused(graph, site.x, _padding(window, site)) if is_padded else site.x)
@@ -46,6 +49,10 @@ def pool(layer: Pool, site: Site) -> str:
     ones = graph.op("ConstantOfShape", shape, value=numpy_helper.from_array(np.ones(1, np.float32)))
     real_share = graph.op("AveragePool", _pad_unfused(graph, ones, _padding(window, site)), **_attributes(window))
     return graph.op("Div", average, real_share)
+
+
+def _powers(graph: GraphBuilder, x: str, power: float) -> str:
+    return graph.square(x) if power == 2 else graph.op("Pow", graph.op("Abs", x), power)
 
 
 def _average(window: Window, site: Site, x: str) -> str:
@@ -61,20 +68,44 @@ def _average(window: Window, site: Site, x: str) -> str:
 
 def global_pool(layer: GlobalPool, site: Site) -> str:
     graph, axes, keep = site.graph, range(2, site.rank), int(layer.keep_dims)
+    x, mask = site.x, site.mask_with_axes(1) if layer.masked else None
+
+    def total(value: str) -> str:
+        return graph.op("ReduceSum", value, graph.ints(*axes), keepdims=keep)
+
+    if mask and layer.kind == "max":
+        x = graph.op("Where", graph.op("Greater", mask, 0.0), x, float(np.finfo(np.float32).min))
+    elif mask:
+        x = graph.op("Mul", x, mask)
     if layer.kind == "sum":
-        return graph.op("ReduceSum", site.x, graph.ints(*axes), keepdims=keep)
+        return total(x)
+    if layer.kind == "pnorm":
+        return graph.root(total(_powers(graph, x, layer.power)), layer.power)
+    if layer.kind == "average" and mask:
+        return graph.op("Div", total(x), total(mask))
     if layer.kind == "average" or site.training is None:
-        return graph.op("ReduceMean" if layer.kind == "average" else "ReduceMax", site.x, axes=axes, keepdims=keep)
+        return graph.op("ReduceMean" if layer.kind == "average" else "ReduceMax", x, axes=axes, keepdims=keep)
     # ReduceMax has no gradient.
     rows, channels, *spatial = site.full_shape
     cells = math.prod(spatial)
-    column = graph.reshape(site.x, rows, channels, cells, 1)
+    column = graph.reshape(x, rows, channels, cells, 1)
     largest = graph.op("MaxPool", column, kernel_shape=[cells, 1], strides=[1, 1], pads=[0] * 4)
     return graph.reshape(largest, rows, channels, *[1] * (len(spatial) * keep))
 
 
 def zero_pad(layer: ZeroPad, site: Site) -> str:
-    return _pad_unfused(site.graph, site.x, _constant_padding(site.graph, layer.padding))
+    return with_margins(site.graph, site.x, layer.padding)
+
+
+def with_margins(graph: GraphBuilder, x: str, margins: Pads) -> str:
+    """Adds zeros before and after each spatial axis, or cuts cells where an amount is negative."""
+    gains = tuple((max(before, 0), max(after, 0)) for before, after in margins)
+    if any(map(any, gains)):
+        x = _pad_unfused(graph, x, _constant_padding(graph, gains))
+    for axis, (before, after) in enumerate(margins, start=2):
+        if min(before, after) < 0:
+            x = graph.slice(x, axis, max(-before, 0), min(after, 0) or None)
+    return x
 
 
 def _pad_unfused(graph: GraphBuilder, x: str, padding: str) -> str:

@@ -1,6 +1,6 @@
 """Layers that rearrange or combine activations."""
 
-from crossckpt.core.layers import Concat, Elementwise, Flatten, Permute, Reshape, Select
+from crossckpt.core.layers import Concat, Elementwise, Flatten, Permute, Reshape, Select, Slice
 from crossckpt.graph.layers.site import Site
 
 _PAIRWISE = {"add": "Add", "average": "Add", "subtract": "Sub", "multiply": "Mul"}
@@ -22,8 +22,12 @@ def permute(layer: Permute, site: Site) -> str:
 
 def select(layer: Select, site: Site) -> str:
     axis = layer.axis % site.rank
-    stop = layer.index + 1 or 2**63 - 1
+    stop = layer.index + 1 or None
     return site.graph.op("Squeeze", site.graph.slice(site.x, axis, layer.index, stop), site.graph.ints(axis))
+
+
+def slice_(layer: Slice, site: Site) -> str:
+    return site.graph.slice(site.x, layer.axis % site.rank, layer.start, layer.stop)
 
 
 def concat(layer: Concat, site: Site) -> str:
