@@ -83,6 +83,15 @@ def java_block(layer: Layer, shape: Sizes) -> JavaBlock:
     """`shape` is that of one row of the input. The layer has been through `to_native`."""
     shapes = _input_shapes(shape)
     weights = tuple(layer.tensor_specs())
+    if (
+        (isinstance(layer, layers.Embedding) and (layer.bias or layer.padding_index is not None))
+        or (isinstance(layer, layers.Recurrent) and not layer.is_standard)
+        or (isinstance(layer, layers.PRelu) and layer.shape)
+        or (isinstance(layer, layers.Pool | layers.GlobalPool) and layer.kind == "pnorm")
+        or (isinstance(layer, layers.Activation) and layer.kind not in _ACTIVATION_BLOCKS)
+        or getattr(layer, "masked", False)
+    ):
+        raise Inexpressible("DJL's block lacks one of its settings")
     match layer:
         case layers.Dense():
             sizes = struct.pack(">qq", layer.out_features, layer.in_features) + encode_shape((1, *shape[:-1]))

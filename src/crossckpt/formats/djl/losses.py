@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Activation, Softmax
 from crossckpt.core.network import Network
@@ -67,6 +69,8 @@ def write_loss(objective: Objective, shape: Shape | None, batch_size: int | None
     is_entropy = loss.kind in ("cross_entropy", "binary_cross_entropy")
     if len(objective.losses) > 1 or (is_entropy and loss.output_is == "probabilities" and not dialect.loss_holds_head):
         return WrittenLoss(None, [Finding("dropped", "loss", "DJL has no loss that takes these outputs")])
+    if loss.predicts_next or (loss.kind not in ("squared_error", "absolute_error") and not is_entropy):
+        return WrittenLoss(None, [Finding("dropped", "loss", "DJL has no such loss")])
     if loss.weights is not None and set(loss.weights) != {1}:
         findings.append(Finding("dropped", "loss", "DJL's losses have no weight for each class or column"))
     if loss.probability_floor:
@@ -97,6 +101,7 @@ def write_loss(objective: Objective, shape: Shape | None, batch_size: int | None
 def _over_djl_mean(loss: Loss, shape: Shape | None, batch_size: int | None, findings: list[Finding]) -> float:
     """DJL's divisor over the source's."""
     djl_divides_by = "labels" if loss.kind == "cross_entropy" else "elements"
+    loss = replace(loss, divide_by="labels") if loss.divide_by == "label_weights" else loss
     if loss.divide_by == djl_divides_by:
         return 1.0
     sizes = known(shape or (None,))

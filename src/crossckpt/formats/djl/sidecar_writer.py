@@ -8,6 +8,7 @@ from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.description import describe
 from crossckpt.core.findings import Finding
 from crossckpt.core.names import UniqueNames
+from crossckpt.core.plain_training import as_plain_training
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.djl.definite_shapes import definite_shapes
 from crossckpt.formats.djl.java_blocks import Inexpressible
@@ -60,9 +61,10 @@ def write_sidecar(
         shape = network.shapes()[network.outputs[0].node] if network else None
         loss = write_loss(checkpoint.objective, shape, checkpoint.run.batch_size, dialect)
     optimizer = WrittenOptimizer(None, [], 0, {})
-    if checkpoint.optimizer:
+    plain, findings = as_plain_training(checkpoint, "DJL")
+    if plain.optimizer:
         trained = [name for name in stored if name in trainable]
-        optimizer = write_optimizer(checkpoint, checkpoint.optimizer, trained, loss.gradient_scale)
+        optimizer = write_optimizer(plain, plain.optimizer, trained, loss.gradient_scale)
     contents = Contents(
         params_sha256=checksum,
         engine="PyTorch",
@@ -73,7 +75,9 @@ def write_sidecar(
         crossckpt=_original(checkpoint, stored, dialect, store),
     )
     content = encode_sidecar(contents, {name: tensor for tensor, name in store.names.items()})
-    return WrittenSidecar(content, loss.described, optimizer.described, [*loss.findings, *optimizer.findings])
+    return WrittenSidecar(
+        content, loss.described, optimizer.described, [*findings, *loss.findings, *optimizer.findings]
+    )
 
 
 def _parameters(names: Sequence[str], trainable: set[str]) -> list[Parameter]:

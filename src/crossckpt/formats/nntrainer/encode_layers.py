@@ -62,6 +62,8 @@ def encode_layer(site: Site) -> Placed:
     layer = site.node.layer
     if type(layer) not in _ENCODERS:
         raise Refusal("nntrainer has no such layer")
+    if getattr(layer, "masked", False):
+        raise Refusal("nntrainer has no masks for padded sequences")
     if max(map(len, [*site.shapes, site.shape_after])) > 3:
         raise Refusal("nntrainer's rows have at most 3 axes")
     return _ENCODERS[type(layer)](layer, site)
@@ -73,6 +75,10 @@ def _dense(layer: core.Dense, site: Site) -> Placed:
 
 
 def _embedding(layer: core.Embedding, site: Site) -> Placed:
+    if layer.bias:
+        raise Refusal("nntrainer's embedding has no bias")
+    if layer.padding_index is not None:
+        site.approximate(f"nntrainer has no padding index, so row {layer.padding_index} will train too")
     indices = site.outline.reshaped(site.values[0], (1, 1, math.prod(site.shapes[0])))
     values = {"type": "embedding", "in_dim": layer.rows, "out_dim": layer.width}
     return site.add(values, indices, dims=(1, indices.dims[2], layer.width))
@@ -103,6 +109,8 @@ def _conv(layer: core.Conv, site: Site) -> Placed:
 
 def _pool(layer: core.Pool, site: Site) -> Placed:
     pads = layer.window.pads(site.shapes[0][1:]) or ()
+    if layer.kind == "pnorm":
+        raise Refusal("nntrainer pools by maximum or average only")
     if layer.kind == "average" and layer.count_padding and any(map(any, pads)):
         raise Refusal("nntrainer's average never counts the padding")
     values = {"type": "pooling2d", "pooling": layer.kind, **_window(layer.window, site.shapes[0], "pool_size")}
@@ -110,7 +118,7 @@ def _pool(layer: core.Pool, site: Site) -> Placed:
 
 
 def _global_pool(layer: core.GlobalPool, site: Site) -> Placed:
-    if layer.kind == "sum":
+    if layer.kind not in ("max", "average"):
         raise Refusal("nntrainer pools by maximum or average only")
     values = {"type": "pooling2d", "pooling": f"global_{layer.kind}"}
     return site.add(values, site.image(), dims=(site.shapes[0][0], 1, 1))
@@ -144,6 +152,8 @@ def _epsilon(value: float) -> str:
 def _recurrent(layer: core.Recurrent, site: Site) -> Placed:
     if layer.bidirectional and layer.cell != "lstm":
         raise Refusal(f"nntrainer has a bidirectional lstm, but no bidirectional {layer.cell}")
+    if not layer.is_standard:
+        raise Refusal("nntrainer's recurrent layers lack one of its settings")
     x, node = site.rows(), site.node
     for level in range(layer.depth):
         whole_sequence = level < layer.depth - 1 or not site.ends_at_last_step

@@ -72,6 +72,8 @@ def _obstacle(loss: Loss, network: Network, row: tuple[int, ...]) -> str | None:
     last = network.node_of(loss.output)
     if loss.kind not in _TYPES:
         return f"it has no {loss.kind.replace('_', ' ')}"
+    if loss.predicts_next:
+        return "it scores each position against its own label, not the next one"
     if loss.scale <= 0:
         return "its losses have a positive weight"
     if loss.kind == "cross_entropy" and (not row or position(row, loss.class_axis) != len(row) - 1):

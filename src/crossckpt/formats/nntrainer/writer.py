@@ -13,6 +13,7 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import CrossckptError, UnsupportedError, UsageError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding
+from crossckpt.core.plain_training import as_plain_training
 from crossckpt.core.tensor import Tensor, raw_bytes
 from crossckpt.formats.nntrainer import binary, pairing, releases
 from crossckpt.formats.nntrainer import ini as ini_files
@@ -36,6 +37,7 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
             f"{checkpoint.epoch} and iteration {checkpoint.iteration}. Write a bundle."
         )
     named = releases.parse(release) if release else None
+    checkpoint, left_out = as_plain_training(checkpoint, "nntrainer")
     draft = draft_for(checkpoint, named)
     layout = binary.file_map(draft.ini, draft.blueprint.stored, _dialect(checkpoint, draft))
 
@@ -51,6 +53,7 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
             stream.write(np.array([checkpoint.epoch, checkpoint.iteration], "<u4").tobytes())
 
     findings = [
+        *left_out,
         *draft.findings,
         *gradient_findings(draft.ini, draft.blueprint, named),
         *_state_findings(checkpoint, draft, layout),
