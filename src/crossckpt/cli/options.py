@@ -48,11 +48,33 @@ _SOURCE_OPTIONS = [
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too."),
 ]
 
+_TABLE_OPTIONS = [
+    click.option(
+        "--label",
+        metavar="COLUMN",
+        multiple=True,
+        callback=_if_given,
+        help="A table's column of labels: a name, or a number from 0 (-1 is the last). Repeatable. "
+        "For an .npy, the .npy of the labels.",
+    ),
+    click.option(
+        "--ignore-column", metavar="COLUMN", multiple=True, callback=_if_given, help="Not an input. Repeatable."
+    ),
+    click.option("--classes", metavar="A,B,C", help="The class names, in the model's order. Default: alphabetical."),
+    click.option("--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark. Default: by content."),
+]
+
 target_format = click.option("--to", "target_format", metavar="FORMAT", help="The target's format. Default: by suffix.")
 force = click.option("--force", is_flag=True, help="Replace an existing destination.")
 
 
 def source_options(command: F) -> F:
     for option in reversed(_SOURCE_OPTIONS):
+        command = option(command)
+    return command
+
+
+def table_options(command: F) -> F:
+    for option in reversed(_TABLE_OPTIONS):
         command = option(command)
     return command
