@@ -10,6 +10,7 @@ import numpy as np
 
 from crossckpt import formats
 from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding, require_exact
 from crossckpt.core.tensor import Array, Tensor
@@ -58,6 +59,11 @@ def save_after(
 
 def plan_save(checkpoint: Checkpoint, path: Path, target_format: str | None) -> tuple[str, WritePlan]:
     target, release = formats.named(target_format) if target_format else (formats.of_target(path), None)
+    if checkpoint.network and checkpoint.network.exported and target.name in ("dl4j", "djl", "nntrainer"):
+        raise UnsupportedError(
+            f"{path}: {target.name} needs a network of layers, and this one is an ONNX graph. Write a bundle, a .pt or "
+            f"an .onnx, or rewrite what has no layer:\n{checkpoint.network.exported[0].reason}"
+        )
     return target.name, target.writer().plan(checkpoint, path, release)
 
 

@@ -69,6 +69,9 @@ def _joined(
         normalizer = {inputs.get(name, name): scaling for name, scaling in normalizer.items()}
     losses = checkpoint.objective.losses if checkpoint.objective else ()
     outputs = [each.name for each in previous.outputs] if previous else [loss.output for loss in losses]
+    objective = architecture.objective
+    if objective and not checkpoint.objective:
+        outputs = []
     return dataclasses.replace(
         checkpoint,
         tensors={name: stored[name] for name in order},
@@ -80,6 +83,7 @@ def _joined(
         buffers=buffers,
         frozen=frozenset(order) & (checkpoint.frozen | architecture.frozen) - buffers,
         network=_with_output_names(network, outputs),
+        objective=checkpoint.objective or objective,
         normalizer=normalizer,
         findings=findings,
     )

@@ -10,6 +10,7 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
 from crossckpt.core.layers import TensorSpec
 from crossckpt.core.network import Network
+from crossckpt.core.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Architecture:
 
     tensors: every tensor that a fitting file holds, used by a layer or not, in the order of the source's parameters.
     has_names: those names are the author's. Made-up ones are never matched, and give way to the file's.
+    objective: the model's own loss, for a file that names none.
     """
 
     network: Network
@@ -26,6 +28,7 @@ class Architecture:
     frozen: frozenset[str] = frozenset()
     findings: tuple[Finding, ...] = ()
     has_names: bool = True
+    objective: Objective | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from crossckpt.core.errors import UnsupportedError
-from crossckpt.core.layers import Dropout, Layer, SelfAttention
+from crossckpt.core.layers import Dropout, Exported, Layer, SelfAttention
 from crossckpt.core.network import Node
 
 
@@ -37,7 +37,9 @@ def require_exact(findings: Iterable[Finding]) -> None:
 
 def dropout_findings(nodes: Iterable[Node]) -> list[Finding]:
     """One finding if any of the layers drops. No framework stores its random state so that another can continue it."""
-    names = [node.name for node in nodes if _drop_rate(node.layer)]
+    names = [
+        node.name for node in nodes if _drop_rate(node.layer) or (isinstance(node.layer, Exported) and node.layer.drops)
+    ]
     detail = (
         "dropout keeps its rate but draws other masks than the source would have, so an exact replay is not possible"
     )

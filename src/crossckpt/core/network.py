@@ -7,7 +7,7 @@ import msgspec
 
 from crossckpt.core.errors import MismatchError
 from crossckpt.core.layers import Layer, StopGradient, TensorSpec
-from crossckpt.core.layers.exported import Exported, FurtherOutput
+from crossckpt.core.layers.exported import Exported, FurtherOutput, Port
 from crossckpt.core.record import Record, Size
 from crossckpt.core.shapes import Shape, ShapeError, agree
 
@@ -72,6 +72,42 @@ class Network(Record, frozen=True):
     def tensor_specs(self) -> dict[str, TensorSpec]:
         """Every tensor that the layers need, by name, in running order."""
         return {node.tensors[role]: spec for node in self.nodes for role, spec in node.layer.tensor_specs().items()}
+
+    @property
+    def exported(self) -> tuple[Exported, ...]:
+        """The layers that are whole ONNX graphs."""
+        return tuple(node.layer for node in self.nodes if isinstance(node.layer, Exported))
+
+    def port_of(self, input_name: str) -> Port | None:
+        """What an exported graph that reads this input says about it."""
+        readers = (node for node in self.nodes if input_name in node.inputs)
+        ports = (
+            each.layer.inputs[each.inputs.index(input_name)] for each in readers if isinstance(each.layer, Exported)
+        )
+        return next(ports, None)
+
+    def graph_operands(self) -> set[str]:
+        """The tensors that exported graphs read. Unlike a layer's, they may be integers or booleans."""
+        nodes = ((node.tensors, node.layer) for node in self.nodes if isinstance(node.layer, Exported))
+        return {names[role] for names, layer in nodes for role, each in layer.tensors.items() if each.is_read}
+
+    def tensors_trained_by(self, outputs: Iterable[str]) -> set[str]:
+        """The tensors of the layers that the gradient of the named outputs reaches."""
+        outputs = list(outputs)
+        nodes, names = self.leading_to(outputs, by_gradient=True), set[str]()
+        read = {
+            name for node in nodes if not isinstance(node.layer, FurtherOutput | StopGradient) for name in node.inputs
+        }
+        read |= {self.node_of(output).name for output in outputs}
+        for node in nodes:
+            if not isinstance(node.layer, Exported):
+                names.update(node.tensors.values())
+                continue
+            further = (each.layer for each in nodes if each.inputs == (node.name,))
+            used = {each.index for each in further if isinstance(each, FurtherOutput)}
+            used |= {0} if node.name in read else set()
+            names.update(node.tensors[role] for role, each in node.layer.tensors.items() if used & {*each.trained_by})
+        return names
 
     def shapes(self, input_shapes: Mapping[str, Shape] | None = None) -> dict[str, Shape]:
         """The shape of one row of every input and layer, optionally for more definite inputs."""

@@ -19,11 +19,14 @@ def inference_model(
     ends = [each.name for each in network.inputs] + [each.name for each in network.outputs]
     graph = GraphBuilder(reserved=ends)
     tensors = {}
-    for name in _float_tensors(checkpoint, network):
+    operands = network.graph_operands()
+    for name in network.tensor_specs():
         tensor = checkpoint.tensors[name]
+        if not tensor.is_float and name not in operands:
+            continue
         value = graph.name(name)
         store(name, graph.graph.initializer.add(name=value, dims=tensor.shape, data_type=element_type(tensor.dtype)))
-        tensors[name] = value if tensor.dtype == "float32" else graph.op("Cast", value, to=onnx.TensorProto.FLOAT)
+        tensors[name] = graph.as_float(value) if tensor.is_float and tensor.dtype != "float32" else value
 
     shapes = network.shapes()
     inputs = {

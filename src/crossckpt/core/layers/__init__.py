@@ -1,6 +1,7 @@
 """The layer vocabulary."""
 
 from crossckpt.core.layers.base import TensorSpec
+from crossckpt.core.layers.exported import Exported, FurtherOutput
 from crossckpt.core.layers.linear import Dense, Embedding
 from crossckpt.core.layers.normalization import BatchNorm, L2Normalize, LayerNorm, LocalResponseNorm
 from crossckpt.core.layers.pointwise import (
@@ -32,12 +33,47 @@ Layer = (
     Activation | ApplyMask | BatchNorm | Concat | Conv | ConvTranspose | Crop | Dense | Dropout | Elementwise
     | Embedding | Flatten | GlobalPool | L2Normalize | LastStep | LayerNorm | LocalResponseNorm | MaskOf | Permute
     | Pool | PRelu | Recurrent | Reshape | ScaleShift | Select | SelfAttention | Slice | Softmax | SpaceToDepth
-    | StopGradient | Upsample | ZeroPad
+    | StopGradient | Upsample | ZeroPad | Exported | FurtherOutput
 )  # fmt: skip
 
 __all__ = [
-    "Activation", "ActivationKind", "ApplyMask", "BatchNorm", "Concat", "Conv", "ConvTranspose", "Crop", "Dense",
-    "Dropout", "Elementwise", "Embedding", "Flatten", "GlobalPool", "L2Normalize", "LastStep", "Layer", "LayerNorm",
-    "LocalResponseNorm", "MaskOf", "PRelu", "Pads", "Permute", "Pool", "Recurrent", "Reshape", "ScaleShift", "Select",
-    "SelfAttention", "Slice", "Softmax", "SpaceToDepth", "StopGradient", "TensorSpec", "Upsample", "Window", "ZeroPad",
+    "Activation",
+    "ActivationKind",
+    "ApplyMask",
+    "BatchNorm",
+    "Concat",
+    "Conv",
+    "ConvTranspose",
+    "Crop",
+    "Dense",
+    "Dropout",
+    "Elementwise",
+    "Embedding",
+    "Exported",
+    "Flatten",
+    "FurtherOutput",
+    "GlobalPool",
+    "L2Normalize",
+    "LastStep",
+    "Layer",
+    "LayerNorm",
+    "LocalResponseNorm",
+    "MaskOf",
+    "PRelu",
+    "Pads",
+    "Permute",
+    "Pool",
+    "Recurrent",
+    "Reshape",
+    "ScaleShift",
+    "Select",
+    "SelfAttention",
+    "Slice",
+    "Softmax",
+    "SpaceToDepth",
+    "StopGradient",
+    "TensorSpec",
+    "Upsample",
+    "Window",
+    "ZeroPad",
 ]  # fmt: skip

@@ -9,10 +9,12 @@ class Port(Record, frozen=True):
     """An input or output of a graph. In `shape`, a name is a free size, the same wherever that name stands.
 
     limit: an input's indices are looked up in a table of this many rows.
+    default: what fills an input for which the data has no array, as with an attention mask.
     """
 
     shape: tuple[Size | str, ...]
     limit: Size | None = None
+    default: int | None = None
 
     @property
     def row(self) -> Shape:
@@ -20,18 +22,24 @@ class Port(Record, frozen=True):
 
 
 class GraphTensor(Record, frozen=True):
+    """`trained_by` numbers the outputs whose gradient reaches the tensor. One that is not `is_read` only counts."""
+
     shape: tuple[Count, ...]
     is_buffer: bool = False
+    trained_by: tuple[Count, ...] = ()
+    is_read: bool = True
 
 
 class Exported(BaseLayer, frozen=True):
     """The layer's value is the graph's first output. A `FurtherOutput` that reads the layer gives each of the others.
 
-    graph: a serialized ONNX GraphProto of opset 17, with no weights. It takes the layer's inputs as `x0`, `x1`, ... and
-        each tensor as `t0`, `t1`, ... in the order of `tensors`.
-    inference_graph: the same for eval mode, where switching off dropout and batch statistics is not all that differs.
+    graph: the training pass, as an ONNX model of opset 17 with no weights. It takes the layer's inputs as `x0`, `x1`,
+        ... and each tensor as `t0`, `t1`, ... in the sorted order of their roles. It gives `y0`, `y1`, ..., the buffer
+        `t3` after the step as `new3`, and as `guard0`, ... what must be true of a batch's shape.
+    inference_graph: the same for eval mode, where that differs.
     counters: the buffers that go up by one in a step, listed once for each time.
     drops: training draws random masks.
+    reason: what kept the network from being layers.
     """
 
     graph: bytes
@@ -41,6 +49,7 @@ class Exported(BaseLayer, frozen=True):
     inference_graph: bytes | None = None
     counters: tuple[str, ...] = ()
     drops: bool = False
+    reason: str = ""
 
     def __post_init__(self) -> None:
         free = {size for port in self.inputs for size in port.shape if isinstance(size, str)}

@@ -14,6 +14,7 @@ from crossckpt.core.exchange import Hints
 from crossckpt.core.files import map_file
 from crossckpt.core.shapes import show
 from crossckpt.core.tensor import Array, Tensor, raw_bytes
+from crossckpt.formats.bundle import graph_files
 from crossckpt.formats.bundle.manifest import (
     FORMAT_VERSION,
     KEPT,
@@ -41,6 +42,13 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     for entry in manifest.files:
         if entry.checksum:
             _require_checksum(path / entry.name, "the file", entry.checksum, map_file(path / entry.name))
+
+    def graph_in_file(name: str, _: bytes) -> bytes:
+        if not any(entry.name == name and entry.checksum for entry in manifest.files):
+            raise UnreadableError(f"{path / MANIFEST}: expected {name} among the files, found no such entry. {_CURE}")
+        return bytes(map_file(path / name))
+
+    manifest = msgspec.structs.replace(manifest, network=graph_files.exchanged(manifest.network, graph_in_file))
     tensors = _read_tensors(path / WEIGHTS, manifest.tensors)
     slots: dict[str, dict[str, Tensor]] = {}
     for key, tensor in (_read_tensors(path / OPTIMIZER, manifest.slots) if manifest.slots else {}).items():

@@ -1,5 +1,6 @@
 """Checkpoint to bundle."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from crossckpt.core.description import describe
 from crossckpt.core.errors import UsageError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.tensor import Tensor
-from crossckpt.formats.bundle import manifest
+from crossckpt.formats.bundle import graph_files, manifest
 from crossckpt.formats.bundle.manifest import (
     KEPT,
     MANIFEST,
@@ -56,8 +57,15 @@ def _fill(checkpoint: Checkpoint, folder: Path) -> None:
         model = inference_model(checkpoint, checkpoint.network, point_into_weights).SerializeToString()
         (folder / MODEL).write_bytes(model)
         files.append(FileEntry(MODEL, manifest.checksum(model)))
+
+    def move_to_file(name: str, graph: bytes) -> bytes:
+        (folder / name).write_bytes(graph)
+        files.append(FileEntry(name, manifest.checksum(graph)))
+        return b""
+
+    network = graph_files.exchanged(checkpoint.network, move_to_file)
     content = Manifest(
-        **msgspec.structs.asdict(describe(checkpoint)),
+        **msgspec.structs.asdict(msgspec.structs.replace(describe(checkpoint), network=network)),
         format_version=1,
         files=tuple(files),
         tensors=tensor_entries,
@@ -82,6 +90,7 @@ def _require_only_a_bundle(path: Path) -> None:
         raise UsageError(f"{path}: expected a bundle to replace, found a file. Choose another destination.")
     own = {MANIFEST, WEIGHTS, OPTIMIZER, KEPT, MODEL, ".DS_Store"}
     names = {each.name for each in path.iterdir()}
+    own.update(name for name in names if re.fullmatch(graph_files.PATTERN, name))
     if others := sorted(names - own if {MANIFEST, WEIGHTS} & names else names):
         raise UsageError(
             f"{path}: expected a bundle to replace, found other files in it ({', '.join(others[:4])}). "

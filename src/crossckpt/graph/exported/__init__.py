@@ -1,10 +1,14 @@
 """Lowers an exported graph by inlining it: as it is for inference, and rewritten for training."""
 
+from typing import TYPE_CHECKING
+
 from crossckpt.core.layers.exported import Exported, FurtherOutput
-from crossckpt.graph.layers.site import Site
+
+if TYPE_CHECKING:
+    from crossckpt.graph.layers.site import Site
 
 
-def exported(layer: Exported, site: Site) -> str:
+def exported(layer: Exported, site: "Site") -> str:
     # These use the other layers' lowerings, whose table lists this function.
     from crossckpt.graph.exported import inlining, rewriting
 
@@ -16,7 +20,7 @@ def exported(layer: Exported, site: Site) -> str:
     return value
 
 
-def further_output(layer: FurtherOutput, site: Site) -> str:
+def further_output(layer: FurtherOutput, site: "Site") -> str:
     return _further(site.x, layer.index)
 
 

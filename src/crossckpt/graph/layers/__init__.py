@@ -6,6 +6,7 @@ from typing import Any
 from crossckpt.core import layers as core
 from crossckpt.core.network import Node
 from crossckpt.core.shapes import Shape
+from crossckpt.graph import exported
 from crossckpt.graph.builder import GraphBuilder
 from crossckpt.graph.layers import (
     linear,
@@ -31,6 +32,8 @@ LOWERINGS: dict[type, Callable[[Any, Site], str]] = {
     core.Dropout: pointwise.dropout,
     core.Elementwise: structural.elementwise,
     core.Embedding: linear.embedding,
+    core.Exported: exported.exported,
+    core.FurtherOutput: exported.further_output,
     core.Flatten: structural.flatten,
     core.GlobalPool: spatial.global_pool,
     core.L2Normalize: normalization.l2_normalize,
