@@ -1,7 +1,7 @@
 """Move a training run between frameworks, and resume it."""
 
 from crossckpt._version import __version__
-from crossckpt.api import ConvertResult, TrainResult, convert, resume_train
+from crossckpt.api import ConvertResult, TrainResult, ValidationResult, convert, resume_train, validate
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import (
     CrossckptError,
@@ -36,9 +36,11 @@ __all__ = [
     "UnreadableError",
     "UnsupportedError",
     "UsageError",
+    "ValidationResult",
     "__version__",
     "convert",
     "load",
     "resume_train",
     "save",
+    "validate",
 ]

@@ -2,5 +2,7 @@
 
 from crossckpt.api.conversion import ConvertResult, convert
 from crossckpt.api.training import TrainResult, resume_train
+from crossckpt.api.validation import validate
+from crossckpt.check.result import ValidationResult
 
-__all__ = ["ConvertResult", "TrainResult", "convert", "resume_train"]
+__all__ = ["ConvertResult", "TrainResult", "ValidationResult", "convert", "resume_train", "validate"]

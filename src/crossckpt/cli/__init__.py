@@ -14,6 +14,7 @@ from crossckpt.cli.demo import demo
 from crossckpt.cli.djl_helper import djl_helper
 from crossckpt.cli.inspect import inspect
 from crossckpt.cli.resume_train import resume_train
+from crossckpt.cli.validate import validate
 from crossckpt.core.errors import CrossckptError, MachineError, UsageError
 
 _INTERRUPTED = 130
@@ -21,7 +22,7 @@ _INTERNAL_ERROR = 70
 
 
 @click.group(
-    commands=[convert, inspect, resume_train, demo, djl_helper],
+    commands=[convert, inspect, validate, resume_train, demo, djl_helper],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="crossckpt %(version)s")

@@ -12,7 +12,7 @@ _INK, _GRID, _RED = "#3b4351", "#e3e6ea", "#c62f3b"
 _COLORS = ("#1f6fc5", "#e07b00", "#2b8a57", "#8250b5")
 _MOST_POINTS = 2000
 _LONGEST_LABEL = 34
-_LEAST_ERROR = 1e-9
+_LEAST_ERROR, _MOST_ERROR = 1e-9, 1e3
 
 
 @dataclass(frozen=True)
@@ -64,26 +64,27 @@ def loss_chart(curves: Mapping[str, Sequence[float]], first_iteration: int = 1) 
     return _svg("Loss by iteration", y.start + 54, parts)
 
 
-def error_chart(errors: Sequence[tuple[str, float]], tolerance: float) -> Markup:
-    """A bar for each named error, on a logarithmic axis. One that is not finite fills its row."""
-    largest = max([1.0, tolerance, *(error for _, error in errors if math.isfinite(error))])
+def error_chart(title: str, errors: Sequence[tuple[str, float, float]]) -> Markup:
+    """A bar for each name, error and tolerance, on a logarithmic axis. An error beyond the axis fills its row."""
+    tolerance = min(limit for _, _, limit in errors)
+    largest = min(max([1.0, tolerance, *(error for _, error, _ in errors if math.isfinite(error))]), _MOST_ERROR)
     x = _Axis(_LEAST_ERROR, 10.0 ** math.ceil(math.log10(largest)), 260.0, _WIDTH - 80.0, is_log=True)
     bottom, parts = 26.0 + 20 * len(errors), []
     for tick in x.ticks():
         parts.append(tag("line", x1=x.at(tick), x2=x.at(tick), y1=22, y2=bottom, stroke=_GRID))
         parts.append(_text(f"{tick:.0e}", x.at(tick), bottom + 16))
-    for row, (name, error) in enumerate(errors):
-        end = x.at(max(error, _LEAST_ERROR)) if math.isfinite(error) else x.end
+    for row, (name, error, limit) in enumerate(errors):
+        end = x.at(min(max(error, _LEAST_ERROR), x.high))
         label = name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :]
-        level, color = 26.0 + 20 * row, _COLORS[0] if error <= tolerance else _RED
+        level, color = 26.0 + 20 * row, _COLORS[0] if error <= limit else _RED
         parts.append(_text(label, x.start - 8, level + 11, "end"))
         parts.append(
             tag("rect", tag("title", name), x=x.start, y=level, width=end - x.start + 2, height=14, fill=color)
         )
         parts.append(_text(f"{error:.2g}", end + 8, level + 11, "start"))
-    limit = x.at(max(tolerance, _LEAST_ERROR))
+    limit = x.at(min(max(tolerance, _LEAST_ERROR), x.high))
     parts.append(tag("line", x1=limit, x2=limit, y1=18, y2=bottom, stroke=_INK, stroke_dasharray="4 3"))
-    return _svg("Error by layer", bottom + 26, [*parts, _text(f"tolerance {tolerance:g}", limit, 12.0)])
+    return _svg(title, bottom + 26, [*parts, _text(f"tolerance {tolerance:g}", limit, 12.0)])
 
 
 def _thinned(losses: Sequence[float]) -> list[tuple[int, float]]:
