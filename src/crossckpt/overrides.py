@@ -14,11 +14,12 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
-from crossckpt.core.optimizer import Group, Momentum, Optimizer
+from crossckpt.core.optimizer import Adam, AmsGrad, Group, Momentum, Optimizer
 from crossckpt.core.output_kinds import output_kind
 from crossckpt.core.schedules import Constant
 from crossckpt.core.shapes import ShapeError, agree, position
 from crossckpt.formats import conventions_of
+from crossckpt.loss_settings import with_settings
 
 T = TypeVar("T")
 
@@ -60,10 +61,17 @@ def with_example_shape(checkpoint: Checkpoint, shape: tuple[int, ...]) -> Checkp
 
 
 def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    name, *settings = name.split(",")
     family = re.sub(r"[-_]with[-_]logits$", "", name, flags=re.IGNORECASE)
     template = _look_up("--loss", family, conventions_of(checkpoint.origin.format).losses)
     network, before = checkpoint.require_network("--loss"), checkpoint.objective
     losses = tuple(_loss_on(network, output.name, template, family != name) for output in network.outputs)
+    if settings:
+        shapes = network.shapes()
+        losses = tuple(with_settings(each, settings, shapes[network.node_of(each.output).name]) for each in losses)
+    if checkpoint.origin.format == "pytorch" and template.kind == "cross_entropy":
+        # PyTorch's mean is weighted too.
+        losses = tuple(replace(each, divide_by="label_weights") if each.weights else each for each in losses)
     findings = []
     if before and before.losses != losses:
         findings.append(Finding("approximated", "loss", f"--loss {name} replaces the source's own loss"))
@@ -72,7 +80,7 @@ def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
             function = "softmax" if loss.kind == "cross_entropy" else "sigmoid"
             detail = f"the network gives probabilities, so the loss applies no second {function}"
             findings.append(Finding("assumed", loss.output, f"{detail}; --loss {family}-with-logits applies one"))
-    return _changed(checkpoint, findings, objective=Objective(losses, before.penalties if before else ()))
+    return _changed(checkpoint, findings, objective=replace(before, losses=losses) if before else Objective(losses))
 
 
 def with_optimizer(checkpoint: Checkpoint, name: str, rate: float | None) -> Checkpoint:
@@ -89,8 +97,12 @@ def with_optimizer(checkpoint: Checkpoint, name: str, rate: float | None) -> Che
     # To PyTorch, SGD is one optimizer, with or without momentum.
     from_pytorch = checkpoint.origin.format == "pytorch"
     takes_momentum = from_pytorch and template.rule_name == "sgd"
+    # And AMSGrad is a setting of Adam and AdamW.
+    takes_amsgrad = from_pytorch and isinstance(template.rule, Adam)
     groups = tuple(
-        group if takes_momentum and isinstance(group.rule, Momentum) else _following(group, template)
+        group
+        if (takes_momentum and isinstance(group.rule, Momentum)) or (takes_amsgrad and _is_amsgrad(group, template))
+        else _following(group, template)
         for group in before.groups
     )
     # PyTorch's AdamW may have been built with no decay; elsewhere, asking for AdamW asks for one.
@@ -152,6 +164,12 @@ def _loss_on(network: Network, output: str, template: Loss, takes_logits: bool) 
         case ("cross_entropy", "distribution") | ("binary_cross_entropy", "distribution" | "probability"):
             return replace(loss, output_is="probabilities")
     return loss
+
+
+def _is_amsgrad(group: Group, template: Group) -> bool:
+    """Whether the group is the template's rule with amsgrad=True."""
+    own = group.regularization
+    return isinstance(group.rule, AmsGrad) and not (own.l2 if template.regularization.decay else own.decay)
 
 
 def _following(group: Group, template: Group) -> Group:

@@ -4,7 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from crossckpt.core.objective import Loss
-from crossckpt.core.optimizer import Adam, Group, Momentum, Regularization, Rule, Sgd
+from crossckpt.core.optimizer import (
+    AdaDelta,
+    AdaGrad,
+    Adam,
+    AdaMax,
+    AmsGrad,
+    Group,
+    Momentum,
+    Nadam,
+    Regularization,
+    RmsProp,
+    Rule,
+    Sgd,
+)
 from crossckpt.core.schedules import Constant
 
 
@@ -29,6 +42,8 @@ PYTORCH_CONVENTIONS = Conventions(
         "cross-entropy": Loss("", "cross_entropy", "labels"),
         "nll": Loss("", "cross_entropy", "labels", output_is="log_probabilities"),
         "binary-cross-entropy": Loss("", "binary_cross_entropy", "elements"),
+        "kl-divergence": Loss("", "kl_divergence", "rows", output_is="log_probabilities"),
+        "cosine": Loss("", "cosine", "labels"),
     },
     optimizers={
         "sgd": group_template(Sgd(), 1e-3),
@@ -36,5 +51,11 @@ PYTORCH_CONVENTIONS = Conventions(
         "nesterov": group_template(Momentum(0.9, nesterov=True), 1e-3),
         "adam": group_template(Adam(), 1e-3),
         "adamw": group_template(Adam(), 1e-3, decay=1e-2),
+        "amsgrad": group_template(AmsGrad(), 1e-3),
+        "adamax": group_template(AdaMax(), 2e-3),
+        "nadam": group_template(Nadam(), 2e-3),
+        "adagrad": group_template(AdaGrad(), 1e-2),
+        "adadelta": group_template(AdaDelta(), 1.0),
+        "rmsprop": group_template(RmsProp(), 1e-2),
     },
 )

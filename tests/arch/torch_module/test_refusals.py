@@ -8,6 +8,7 @@ from crossckpt.core.errors import MachineError, MismatchError, UnreadableError, 
 from crossckpt.core.layers import Dropout
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+ATTENTION = "self.a = nn.MultiheadAttention(4, 2, batch_first=True)"
 
 
 @pytest.fixture
@@ -40,7 +41,6 @@ def test_every_offending_layer_is_named_at_once(load):
         load(source, (1, 20, 24))
     assert str(caught.value).splitlines()[1:] == [
         "  0 (Conv2d): has padding_mode='reflect'",
-        "  1 (AvgPool2d): has ceil_mode=True",
         "  3 (BatchNorm2d): has momentum=None",
         "  4 (GroupNorm): is not among the supported layers",
         "  5 (AvgPool2d): has divisor_override=3",
@@ -53,7 +53,16 @@ def test_every_offending_layer_is_named_at_once(load):
 @pytest.mark.parametrize(
     ("init", "body", "reason"),
     [
-        ("self.e = nn.Embedding(5, 4, padding_idx=0)", "return self.e(x)", "padding_idx=0"),
+        ("self.e = nn.Embedding(5, 4, max_norm=1.0)", "return self.e(x)", "max_norm"),
+        ("self.a = nn.MultiheadAttention(4, 2)", "return self.a(x, x, x)[0]", "batch_first"),
+        (ATTENTION, "return self.a(self.fc(x), x, x)[0]", "not one tensor"),
+        (ATTENTION, "return self.a(x, x, x)[1]", "attention weights"),
+        (ATTENTION, "return self.a(x, x, x, attn_mask=torch.ones(5, 5).triu(1))[0]", "causal"),
+        (ATTENTION, "return self.a(x, x, x, key_padding_mask=x[:, :, 0])[0]", "mask"),
+        ("pass", "return F.interpolate(self.fc(x), scale_factor=1.5)", "equally often"),
+        ("pass", "return F.interpolate(self.fc(x), scale_factor=2, mode='linear')", "mode='linear'"),
+        ("pass", "return F.lp_pool1d(self.fc(x), 3, 2)", "even power"),
+        ("pass", "return F.normalize(self.fc(x), p=1)", "p=1"),
         ("self.fc.register_forward_hook(lambda m, i, o: 2 * o)", "return self.fc(x)", "fc: has a hook"),
         ("self.register_forward_pre_hook(lambda m, i: None)", "return self.fc(x)", "has a hook"),
         ("self.fc.weight.register_hook(lambda g: 2 * g)", "return self.fc(x)", "gradient hook"),
@@ -73,8 +82,8 @@ def test_every_offending_layer_is_named_at_once(load):
         ("pass", "y = self.fc(x)\ny.flatten(1).relu_()\nreturn y", "in-place"),
         ("pass", "return self.fc(x).softmax(0)", "batch axis"),
         ("pass", "return self.fc(x.view(-1, 4))", "over the batch axis"),
-        ("pass", "return self.fc(x) * 0.3", "scales"),
-        ("pass", "return self.fc(x) + 1", "arithmetic with a number"),
+        ("pass", "return 1 / self.fc(x)", "divides by a tensor"),
+        ("pass", "return self.fc(x) / len(x)", "size of the batch"),
         ("pass", "return self.fc(x) * x.mean(2)", "broadcasts"),
         ("pass", "return self.fc(x) if len(x) > 1 else x", "cannot be traced"),
         ("pass", "return nn.Linear(4, 4)(x)", "not one of the module's children"),
@@ -83,7 +92,7 @@ def test_every_offending_layer_is_named_at_once(load):
         ("self.r = nn.GRU(4, 3, batch_first=True)", "h = self.r(x)[1]\nh.relu_()\nreturn h[-1]", "in-place"),
         ("self.r = nn.GRU(4, 3, batch_first=True)", "h = self.r(x)[1]\nh[0].relu_()\nreturn h[0]", "in-place"),
         ("self.r = nn.GRU(4, 3, 1, True, True, 0, True)", "return self.r(x)[1].view(-1, 6)", "not the batch"),
-        ("pass", "return self.fc(x)[:, 1:]", "slice"),
+        ("pass", "return self.fc(x)[:, ::2]", "step"),
         ("pass", "return self.fc(x).half()", "not among the supported operations"),
         ("pass", "return self.fc(x).relu() if isinstance(x, torch.Tensor) else self.fc(x)", "other values"),
     ],
@@ -93,11 +102,11 @@ def test_what_a_trace_would_get_wrong_is_refused(load, init, body, reason):
         load(with_forward(body, init), (5, 4))
 
 
-def test_a_subclass_is_a_layer_unless_it_has_its_own_forward(load):
+def test_a_subclass_is_a_layer_or_with_its_own_forward_is_traced_through(load):
     source = "class make(nn.Linear):\n    def __init__(self):\n        super().__init__(4, 2)\n"
     assert [node.tensors for node in load(source).network.nodes] == [{"weight": "weight", "bias": "bias"}]
-    with pytest.raises(UnsupportedError, match="is a Linear with its own forward"):
-        load(source + "    def forward(self, x):\n        return super().forward(x).relu()\n")
+    traced = load(source + "    def forward(self, x):\n        return super().forward(x).relu()\n")
+    assert [type(node.layer).__name__ for node in traced.network.nodes] == ["Dense", "Activation"]
 
 
 def test_a_custom_backward_is_refused_though_its_forward_does_nothing(load):

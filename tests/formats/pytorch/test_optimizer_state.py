@@ -223,14 +223,10 @@ def test_an_older_file_does_not_say_adam_or_adamw(tmp_path, chosen, rule, kinds)
 @pytest.mark.parametrize(
     ("make", "kind", "word"),
     [
-        (lambda each: optim.Adam(each, amsgrad=True), "approximated", "amsgrad"),
         (lambda each: optim.SGD(each, maximize=True), "dropped", "maximize"),
         (lambda each: optim.SGD([{"params": each, "lr_scale": 0.5}]), "approximated", "lr_scale"),
         (lambda each: optim.lr_scheduler.StepLR(optim.SGD(each), 2).optimizer, "approximated", "scheduler"),
-        *(
-            (getattr(optim, name), "dropped", name)
-            for name in ("RAdam", "NAdam", "Adamax", "RMSprop", "Adagrad", "Adadelta")
-        ),
+        *((getattr(optim, name), "dropped", name) for name in ("RAdam", "ASGD", "Rprop")),
     ],
 )
 def test_whatever_else_would_change_the_step_is_reported_and_the_weights_are_read(tmp_path, make, kind, word):

@@ -1,7 +1,6 @@
 """The generated model and loss, for what other frameworks have and torch lacks. The engine is the second opinion."""
 
 import dataclasses
-import itertools
 import subprocess
 import sys
 import typing
@@ -13,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import crossckpt
+from crossckpt.arch.torch_module import load_architecture
 from crossckpt.core import layers
 from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import UnsupportedError, UsageError
-from crossckpt.core.layers import Activation, BatchNorm, Conv, Dense, Elementwise, Pool, Recurrent, Softmax, Window
+from crossckpt.core.layers import Activation, BatchNorm, Conv, Dense, Elementwise, Pool, Recurrent, Softmax
 from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.normalizer import MinMax, Standardize
 from crossckpt.core.objective import Loss, Objective, Penalty
@@ -24,18 +24,12 @@ from crossckpt.core.optimizer import Group, Optimizer, Sgd
 from crossckpt.core.schedules import Constant
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.pytorch.identifiers import MODULE_ATTRIBUTES
+from tests import vocabulary
 from tests.formats.pytorch.torch_runs import as_data, batches, findings_of, resume, train
 from tests.support import relative_error
+from tests.vocabulary import IMAGE, MIX, chain, window
 
 MSE = Loss("out", "squared_error", "elements")
-
-
-def chain(shape, *steps, names=None):
-    nodes, previous = [], "in"
-    for name, layer in zip(names or (f"l{index}" for index in itertools.count()), steps, strict=False):
-        nodes.append(Node.of(name, layer, previous, *["in"] * isinstance(layer, Elementwise)))
-        previous = name
-    return Network((Input("in", shape),), tuple(nodes), (Output("out", previous),))
 
 
 def run_of(network, *losses, penalties=(), origin="dl4j", **fields):
@@ -58,12 +52,7 @@ def written(run, folder):
     return resume(folder / "m.pt")
 
 
-def window(kernel, stride, padding, dilation=None):
-    return Window(kernel, stride, dilation or (1,) * len(kernel), padding)
-
-
-IMAGE, MIX = (2, 7, 6), Conv(2, 2, window((1, 1), (1, 1), "same"))
-NETWORKS = {
+CHAINS = {
     "same_conv": (IMAGE, Conv(2, 3, window((3, 2), (2, 3), "same", (2, 1)))),
     "uneven_conv": (IMAGE, Conv(2, 3, window((3, 2), (2, 1), ((0, 2), (1, 0))))),
     "same_max": (IMAGE, MIX, Pool("max", window((2, 3), (2, 2), "same"))),
@@ -85,10 +74,30 @@ NETWORKS = {
 }
 
 
+NETWORKS = {name: chain(*each) for name, each in CHAINS.items()} | vocabulary.NETWORKS
+
+
+def data_for(network):
+    """Where there is a mask, rows end early or have a gap."""
+    (source,) = network.inputs
+    data = batches(5, source.shape, network.shapes()[network.outputs[0].node], tokens=7 * (source.dtype == "int64"))
+    for x, _ in data if any(isinstance(node.layer, layers.MaskOf) for node in network.nodes) else ():
+        x[0, 3:], x[1, 1:], x[2, 2] = 0, 0, 0
+    return data
+
+
+def test_every_kind_of_layer_is_tried():
+    tried = {type(node.layer) for network in NETWORKS.values() for node in network.nodes}
+    in_other_tests = {layers.Concat, layers.Dropout, layers.Flatten, layers.LayerNorm, Softmax}
+    without_script = {each for each in typing.get_args(layers.Layer) if each.__module__.endswith("exported")}
+    assert tried | in_other_tests | without_script == set(typing.get_args(layers.Layer))
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_script_its_trace_and_the_engine_take_the_same_steps(tmp_path, name):
-    run = run_of(chain(*NETWORKS[name]))
-    data = batches(4, run.network.inputs[0].shape, run.network.shapes()[run.network.outputs[0].node])
+    run, data = run_of(NETWORKS[name]), data_for(NETWORKS[name])
+    if name.startswith("cube"):  # Larger inputs diverge.
+        data = [(x / 4, y) for x, y in data]
     script, model, optimizer = written(run, tmp_path)
     losses = train(model, optimizer, data, script.loss)
     assert crossckpt.load(tmp_path / "m.pt").network == run.network
@@ -287,8 +296,26 @@ def test_an_edited_helper_is_not_taken_for_the_original(tmp_path):
     written(run_of(chain((3,), BatchNorm(3, unbiased=False))), tmp_path)
     script = tmp_path / "m.py"
     script.write_text(script.read_text().replace("correction=0", "correction=1"))
-    with pytest.raises(UnsupportedError, match="its own forward"):
+    with pytest.raises(UnsupportedError, match="l0"):
         crossckpt.load(tmp_path / "m.pt", arch=f"{script}:Model")
+
+
+@pytest.mark.parametrize("name", ["peepholes", "causal_attention"])
+def test_an_edit_anywhere_in_a_helper_is_seen(tmp_path, name):
+    written(run_of(NETWORKS[name]), tmp_path)
+    script = tmp_path / "m.py"
+    script.write_text(script.read_text().replace("o + into_o", "o - into_o").replace("triu(1)", "triu(2)"))
+    with pytest.raises(UnsupportedError):
+        load_architecture(f"{script}:Model", None)
+
+
+def test_attention_drops_in_training_only_and_traces_so(tmp_path):
+    layer = layers.SelfAttention(3, 2, 2, 3, dropout=0.5)
+    _, model, _ = written(run_of(chain((5, 3), layer)), tmp_path)
+    x = torch.randn(4, 5, 3)
+    assert not torch.equal(model(x), model(x))
+    assert torch.equal(model.eval()(x), model(x))
+    assert load_architecture(f"{tmp_path / 'm.py'}:Model", None).network.nodes[0].layer == layer
 
 
 def test_an_edited_script_wins_over_the_description_with_a_finding(tmp_path):

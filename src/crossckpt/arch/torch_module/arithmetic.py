@@ -18,16 +18,18 @@ from crossckpt.arch.torch_module.builder import (
     fixed,
     require,
 )
-from crossckpt.arch.torch_module.operations import Handler
-from crossckpt.core.layers import Concat, Elementwise, GlobalPool, Permute, Reshape
+from crossckpt.arch.torch_module.operations import Handler, activation
+from crossckpt.core.layers import Concat, Elementwise, GlobalPool, Permute, Reshape, ScaleShift
 from crossckpt.core.shapes import Shape, ShapeError, show
 
 _TIES = "in an exact tie the first of the largest values takes the whole gradient, where PyTorch splits it"
 
 
 def _combine(builder: Builder, kind: Any, first: object, second: object) -> Flow:
-    if any(isinstance(each, int | float | Free) for each in (first, second)):
-        raise RefusedError("does arithmetic with a number, which no layer does")
+    if BATCH in (first, second):
+        raise RefusedError("does arithmetic with the size of the batch")
+    if any(isinstance(each, Free) for each in (first, second)):
+        raise ShapeError("does arithmetic with a size that is not fixed")
     one, other = (builder.flow(each, any_order=True) for each in (first, second))
     if len(one.shape) != len(other.shape):
         raise RefusedError(f"broadcasts {show(one.shape)} against {show(other.shape)}, across the batch axis")
@@ -70,18 +72,46 @@ def _binary(
     require(alpha=(alpha, 1))
     if (size := _on_sizes(operation, input, other)) is not None:
         return size
-    for tensor, number in ((input, other), (other, input)):
-        if kind == "add" and isinstance(number, int | float) and number == 0:
-            flow = builder.flow(tensor, any_order=True)
-            return Flow(flow.node, flow.shape, flow.batch_at)
-        if kind == "multiply" and isinstance(number, float) and number:
-            return _average(builder, tensor, 1 / number)
+    for tensor, number, sign in ((input, other, 1), (other, input, -1)):
+        if isinstance(number, int | float):
+            if kind == "multiply":
+                return (number and _average(builder, tensor, 1 / number)) or _scaled(builder, tensor, number, 0)
+            return _scaled(builder, tensor, *((1, number) if kind == "add" else (sign, -sign * number)))
     return _combine(builder, kind, input, other)
 
 
+def _scaled(builder: Builder, tensor: object, scale: float, shift: float) -> Flow:
+    flow = builder.flow(tensor, any_order=True)
+    if not math.isfinite(scale) or not math.isfinite(shift):
+        raise RefusedError("does arithmetic with a number that is not finite")
+    if (scale, shift) == (1, 0):
+        return Flow(flow.node, flow.shape, flow.batch_at)
+    return builder.add(ScaleShift(float(scale), float(shift)), flow, any_order=True)
+
+
+def _negate(builder: Builder, input: object) -> object:
+    return -input if isinstance(input, int | float) else _scaled(builder, input, -1, 0)
+
+
+def _power(builder: Builder, input: object, exponent: object = 2) -> object:
+    if (size := _on_sizes(operator.pow, input, exponent)) is not None:
+        return size
+    flow = builder.flow(input, any_order=True)
+    if not isinstance(exponent, int | float) or exponent not in (2, 3):
+        raise RefusedError("raises a tensor to a power other than 2 or 3")
+    return _combine(builder, "multiply", flow, flow) if exponent == 2 else activation(builder, flow, "cube")
+
+
 def _divide(builder: Builder, input: object, other: object) -> object:
-    size = _on_sizes(operator.truediv, input, other)
-    return _average(builder, input, other) if size is None else size
+    if (size := _on_sizes(operator.truediv, input, other)) is not None:
+        return size
+    if other is UNKNOWN:
+        raise SkippedError
+    if isinstance(other, Free):
+        return _combine(builder, "multiply", input, other)
+    if not isinstance(other, int | float):
+        raise RefusedError("divides by a tensor, which no layer does")
+    return _average(builder, input, other) or _scaled(builder, input, 1 / other, 0)
 
 
 def _floor_divide(builder: Builder, input: object, other: object) -> object:
@@ -90,17 +120,16 @@ def _floor_divide(builder: Builder, input: object, other: object) -> object:
     return UNKNOWN if size is None else size
 
 
-def _average(builder: Builder, total: object, count: object) -> Flow:
-    """A sum of n tensors over n is the only division that a layer does."""
-    problem = RefusedError("scales or divides a tensor, which no layer does")
-    if not isinstance(count, int | float) or count < 2:
-        raise problem
+def _average(builder: Builder, total: object, count: float) -> Flow | None:
+    """If this is a sum of n tensors over n."""
+    if count < 2:
+        return None
     flow = builder.flow(total, any_order=True)
     terms = [flow.node]
     while len(terms) < count and (node := builder.nodes.get(terms[0])) and node.layer == Elementwise("add"):
         terms[:1] = node.inputs
     if len(terms) != count:
-        raise problem
+        return None
     return builder.add(
         Elementwise("average"), *(Flow(term, flow.shape, flow.batch_at) for term in terms), any_order=True
     )
@@ -149,6 +178,9 @@ ARITHMETIC: dict[str, Handler] = {
     "mul": functools.partial(_binary, "multiply", operator.mul),
     "div": _divide,
     "truediv": _divide,
+    "neg": _negate,
+    "pow": _power,
+    "square": _power,
     "floordiv": _floor_divide,
     "mean": functools.partial(reduce, "average"),
     "sum": functools.partial(reduce, "sum"),

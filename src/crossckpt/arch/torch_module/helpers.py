@@ -4,8 +4,6 @@ import functools
 import types
 from typing import Any
 
-from torch import nn
-
 from crossckpt.formats.pytorch.script.helpers import LAYER_HELPERS
 
 
@@ -18,9 +16,13 @@ def is_helper(candidate: Any) -> bool:
     if isinstance(original, type):
         if not isinstance(candidate, type) or candidate.__bases__ != original.__bases__:
             return False
-        if vars(candidate).keys() != vars(original).keys():
-            return False
-        candidate, original = vars(candidate)["forward"], vars(original)["forward"]
+        methods = {name: each for name, each in vars(original).items() if isinstance(each, types.FunctionType)}
+        has_same_names = vars(candidate).keys() == vars(original).keys()
+        return has_same_names and all(_is_same(vars(candidate)[name], each) for name, each in methods.items())
+    return _is_same(candidate, original)
+
+
+def _is_same(candidate: Any, original: types.FunctionType) -> bool:
     found, expected = getattr(candidate, "__code__", None), original.__code__
     return (
         found is not None and _essence(found) == _essence(expected) and candidate.__defaults__ == original.__defaults__
@@ -29,9 +31,9 @@ def is_helper(candidate: Any) -> bool:
 
 @functools.cache
 def _original(name: str) -> Any:
-    namespace: dict[str, Any] = {"nn": nn}
+    namespace: dict[str, Any] = {}
     # With the script's own imports in sight, since they change how Python compiles a call on a module.
-    exec(f"import torch\nimport torch.nn.functional as F\n{LAYER_HELPERS[name]}", namespace)
+    exec(f"import torch\nimport torch.nn.functional as F\nfrom torch import nn\n{LAYER_HELPERS[name]}", namespace)
     return namespace[name]
 
 

@@ -17,9 +17,19 @@ from crossckpt.core.layers import Layer
 from crossckpt.core.network import Input, Network
 from crossckpt.core.shapes import Shape, known, position, show
 
+_OVER_TIME = (layers.Recurrent, layers.SelfAttention)
 _RANKS = (1, 2, 3, 4)
 _MOST_GUESSES = 256
-_KEEPS_AXES = (layers.Activation, layers.Dropout, layers.Softmax, layers.Elementwise, layers.PRelu)
+_KEEPS_AXES = (
+    layers.Activation,
+    layers.Dropout,
+    layers.Softmax,
+    layers.Elementwise,
+    layers.PRelu,
+    layers.ScaleShift,
+    layers.L2Normalize,
+    layers.LocalResponseNorm,
+)
 
 
 def settle_inputs(trace: Trace, input_shape: tuple[int, ...] | None) -> Translation:
@@ -119,16 +129,18 @@ def _implied(source: Input, network: Network) -> tuple[Shape, bool]:
             axes_of[node.name] = axes
         elif isinstance(layer, layers.Permute):
             axes_of[node.name] = tuple(axes[axis - 1] for axis in layer.axes)
-        elif isinstance(layer, layers.Pool | layers.ZeroPad | layers.GlobalPool):
+        elif isinstance(layer, layers.Pool | layers.ZeroPad | layers.GlobalPool | layers.Crop | layers.Upsample):
             axes_of[node.name] = (axes[0], *[None] * (len(shapes[node.name]) - 1))
     return tuple(sizes), is_flattened
 
 
 def _demands(layer: Layer, shape: Shape) -> Iterator[tuple[int, int]]:
     match layer:
-        case layers.Dense(in_features=size) | layers.Recurrent(input_size=size):
+        case (
+            layers.Dense(in_features=size) | layers.Recurrent(input_size=size) | layers.SelfAttention(in_features=size)
+        ):
             yield -1, size
-        case layers.Conv():
+        case layers.Conv() | layers.ConvTranspose():
             yield 0, layer.in_channels
         case layers.BatchNorm():
             yield position(shape, layer.axis), layer.channels
@@ -139,9 +151,9 @@ def _demands(layer: Layer, shape: Shape) -> Iterator[tuple[int, int]]:
 
 
 def _with_free_time(trace: Trace, translation: Translation, shapes: Mapping[str, Shape]) -> Translation:
-    """Frees the axis that a recurrent layer runs along, unless some layer depends on its length."""
+    """Frees the axis that recurrence or attention runs along, unless some layer depends on its length."""
     name, nodes = trace.input_names[0], translation.network.nodes
-    for axis in range(len(shapes[name])) if any(isinstance(node.layer, layers.Recurrent) for node in nodes) else ():
+    for axis in range(len(shapes[name])) if any(isinstance(node.layer, _OVER_TIME) for node in nodes) else ():
         freed = Translation(trace, {**shapes, name: (*shapes[name][:axis], None, *shapes[name][axis + 1 :])})
         if freed.problems or freed.misfits or freed.network.nodes != nodes:
             continue
@@ -153,7 +165,7 @@ def _with_free_time(trace: Trace, translation: Translation, shapes: Mapping[str,
         reshaped = (
             after[node.inputs[0]] for node in changed if isinstance(node.layer, layers.Flatten | layers.Reshape)
         )
-        is_time = any(isinstance(node.layer, layers.Recurrent) and after[node.name][0] is None for node in changed)
+        is_time = any(isinstance(node.layer, _OVER_TIME) and after[node.name][0] is None for node in changed)
         if is_time and None not in demanded and all(known(shape) for shape in reshaped):
             first, *others = freed.network.inputs
             freed.network = replace(freed.network, inputs=(replace(first, example=known(shapes[name])), *others))

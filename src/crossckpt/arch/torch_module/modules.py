@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from crossckpt.arch.torch_module import arithmetic, operations, structure
+from crossckpt.arch.torch_module import arithmetic, generated, operations, spatial, structure
 from crossckpt.arch.torch_module.builder import (
     UNKNOWN,
     Builder,
@@ -18,12 +21,13 @@ from crossckpt.arch.torch_module.builder import (
     SkippedError,
     Unusable,
     Zeros,
+    fixed,
     require,
 )
 from crossckpt.arch.torch_module.helpers import is_helper
 from crossckpt.arch.torch_module.inventory import Inventory
 from crossckpt.arch.torch_module.operations import OPERATIONS
-from crossckpt.core.layers import BatchNorm, Recurrent
+from crossckpt.core.layers import BatchNorm, Recurrent, SelfAttention
 from crossckpt.core.shapes import ShapeError, show
 
 ModuleHandler = Callable[..., object]
@@ -31,7 +35,7 @@ _BEHAVIOUR = ("forward", "_conv_forward", "__call__", "_call_impl")
 
 
 def is_layer(module: nn.Module) -> bool:
-    return _stock_class(module) is not None and not has_own_forward(module)
+    return is_helper(type(module)) or (_stock_class(module) is not None and not has_own_forward(module))
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -42,6 +46,8 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def add_module(builder: Builder, module: nn.Module, *arguments: object, **options: object) -> object:
     stock = _stock_class(module)
+    if stock is None and is_helper(type(module)) and vars(module).keys().isdisjoint((*_BEHAVIOUR, "step")):
+        return generated.unrolled(builder, module, *arguments, **options)
     if stock is None:
         raise RefusedError("is not among the supported layers")
     if parametrize.is_parametrized(module):
@@ -79,7 +85,7 @@ def _stock_class(module: nn.Module) -> type | None:
 
 def _like(operation: str, *attributes: str) -> ModuleHandler:
     """A module that calls a function with these of its attributes."""
-    return lambda builder, module, input: OPERATIONS[operation](
+    return lambda builder, module, input: (OPERATIONS | spatial.SPATIAL)[operation](
         builder, input, *(getattr(module, name, None) for name in attributes)
     )
 
@@ -91,9 +97,61 @@ def _conv(builder: Builder, module: Any, input: object) -> Flow:
     if is_helper(type(module)):
         require(padding=(any(padding), False))
         padding = "same"
-    return operations.conv(
+    return spatial.conv(
         builder, input, module.weight, module.bias, module.stride, padding, module.dilation, module.groups
     )
+
+
+def _conv_transpose(builder: Builder, module: Any, input: object, output_size: object = None) -> Flow:
+    require(output_size=(output_size, None))
+    settings = (module.stride, module.padding, module.output_padding, module.groups, module.dilation)
+    return spatial.conv_transpose(builder, input, module.weight, module.bias, *settings)
+
+
+def _attention(
+    builder: Builder,
+    module: Any,
+    query: object,
+    key: object = UNKNOWN,
+    value: object = UNKNOWN,
+    key_padding_mask: object = None,
+    need_weights: bool = True,
+    attn_mask: object = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> object:
+    width = module.embed_dim
+    require(kdim=(module.kdim, width), vdim=(module.vdim, width), add_zero_attn=(module.add_zero_attn, False))
+    require(add_bias_kv=(module.bias_k is not None, False))
+    flows = [builder.flow(each, any_order=True) for each in (query, key, value)]
+    if len({(flow.node, flow.batch_at) for flow in flows}) > 1:
+        raise RefusedError("has a query, a key and a value that are not one tensor")
+    if flows[0].batch_at == module.batch_first:
+        raise RefusedError("takes the batch axis for time; set batch_first to match its input")
+    if attn_mask is UNKNOWN or key_padding_mask is UNKNOWN:
+        raise SkippedError
+    if key_padding_mask is not None or not (attn_mask is None or _is_causal(builder, attn_mask, flows[0])):
+        raise RefusedError("has a mask other than a constant causal one")
+    layer = SelfAttention(
+        *(width, module.num_heads, module.head_dim, width, module.in_proj_bias is not None),
+        packed=True,
+        causal=attn_mask is not None,
+        dropout=float(module.dropout * module.training),
+    )
+    tensors = {role: operator.attrgetter(role)(module) for role in layer.tensor_specs()}
+    return builder.add(layer, flows[0], tensors=tensors, any_order=True), Unusable("attention weights")
+
+
+def _is_causal(builder: Builder, mask: object, flow: Flow) -> bool:
+    """A saved buffer does not count: the checkpoint may hold another mask than the fresh module does."""
+    if not isinstance(mask, torch.Tensor) or mask.is_meta or builder.inventory.name_of(mask):
+        return False
+    (length,) = fixed(flow.shape[:1])
+    later = torch.ones(length, length, dtype=torch.bool, device=mask.device).triu(1)
+    expected = (
+        later if mask.dtype == torch.bool else torch.zeros_like(later, dtype=mask.dtype).masked_fill(later, -math.inf)
+    )
+    return torch.equal(mask, expected)
 
 
 def _batch_norm(ranks: tuple[int, ...], builder: Builder, module: Any, input: object) -> Flow:
@@ -143,7 +201,7 @@ def _embedding_bag(builder: Builder, module: Any, input: object) -> Flow:
 
 
 def _constant_pad(builder: Builder, module: Any, input: object) -> Flow:
-    return operations.pad(builder, input, module.padding, value=module.value)
+    return spatial.pad(builder, input, module.padding, value=module.value)
 
 
 _MAX_POOL = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
@@ -165,6 +223,11 @@ _MODULES: dict[type, ModuleHandler] = {
     nn.Mish: _like("mish"),
     nn.Hardsigmoid: _like("hardsigmoid"),
     nn.Hardswish: _like("hardswish"),
+    nn.Threshold: _like("threshold", "threshold", "value"),
+    nn.Upsample: _like("interpolate", "size", "scale_factor", "mode"),
+    nn.LocalResponseNorm: _like("local_response_norm", "size", "alpha", "beta", "k"),
+    nn.PixelUnshuffle: _like("pixel_unshuffle", "downscale_factor"),
+    nn.MultiheadAttention: _attention,
     nn.GELU: _like("gelu", "approximate"),
     nn.Softplus: _like("softplus", "beta", "threshold"),
     nn.LeakyReLU: _like("leaky_relu", "negative_slope"),
@@ -189,6 +252,8 @@ _MODULES: dict[type, ModuleHandler] = {
         for n in (1, 2, 3)
         for family, handler in {
             "Conv": _conv,
+            "ConvTranspose": _conv_transpose,
+            "LPPool": _like(f"lp_pool{n}d", "norm_type", "kernel_size", "stride", "ceil_mode"),
             "ConstantPad": _constant_pad,
             "Dropout": _like(f"dropout{n}d", "p", "training"),
             "MaxPool": _like(f"max_pool{n}d", *_MAX_POOL),
@@ -196,5 +261,6 @@ _MODULES: dict[type, ModuleHandler] = {
             "AdaptiveMaxPool": _like(f"adaptive_max_pool{n}d", "output_size", "return_indices"),
             "AdaptiveAvgPool": _like(f"adaptive_avg_pool{n}d", "output_size"),
         }.items()
+        if hasattr(nn, f"{family}{n}d")
     },
 }

@@ -1,5 +1,6 @@
 """Operations that rearrange a tensor, index it, or ask about it."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from crossckpt.arch.torch_module.builder import (
     fixed,
 )
 from crossckpt.arch.torch_module.operations import Handler
-from crossckpt.core.layers import Concat, Flatten, Permute, Reshape, Select, StopGradient
+from crossckpt.core.layers import Concat, Flatten, Permute, Reshape, Select, Slice, StopGradient
 from crossckpt.core.shapes import ShapeError, element_count, show
 
 _EVERYTHING = slice(None)
@@ -84,23 +85,32 @@ def _stack(builder: Builder, tensors: Sequence[object], dim: int = 0) -> Flow:
 
 
 def _slice(builder: Builder, input: object, dim: int, part: slice) -> Flow:
-    """One position, or one of several equal parts, which a reshape makes a position."""
-    flow = builder.flow(input)
+    flow = builder.flow(input, any_order=True)
     axis = builder.axis(flow, dim)
-    if part == slice(-1, None):
-        return _unsqueeze(builder, _select(builder, flow, axis, -1), axis)
-    sizes = fixed(flow.shape)
-    taken = range(sizes[axis - 1])[part]
-    if taken.step != 1 or not taken or taken.start % len(taken) or sizes[axis - 1] % len(taken):
-        raise RefusedError("takes a slice that is not one of several equal parts of an axis")
-    return _select(builder, unflatten(builder, flow, axis, (-1, len(taken))), axis, taken.start // len(taken))
+    start, stop, size = part.start or 0, part.stop, flow.shape[axis - 1]
+    if part.step not in (None, 1) or not isinstance(start, int) or not isinstance(stop, int | None):
+        raise RefusedError("takes a slice with a step, or with bounds that are not whole numbers")
+    if size is not None and max(abs(start), abs(stop or 0)) > size:
+        start, stop, _ = part.indices(size)
+    return builder.add(Slice(axis, start, stop), flow, is_view=True, any_order=True)
+
+
+def _narrow(builder: Builder, input: object, dim: int, start: int, length: int) -> Flow:
+    return _slice(builder, input, dim, slice(start, start + length or None))
+
+
+def _split(builder: Builder, input: object, split_size_or_sections: Any, dim: int = 0) -> tuple[Flow, ...]:
+    flow, sizes = builder.flow(input, any_order=True), split_size_or_sections
+    axis = builder.axis(flow, dim)
+    (size,) = fixed(flow.shape[axis - 1 : axis])
+    ends = [*range(0, size, sizes), size] if isinstance(sizes, int) else [0, *itertools.accumulate(sizes)]
+    return tuple(_slice(builder, flow, dim, slice(start, stop)) for start, stop in itertools.pairwise(ends))
 
 
 def _chunk(builder: Builder, input: object, chunks: int, dim: int = 0) -> tuple[Flow, ...]:
-    flow = builder.flow(input)
-    size = fixed(flow.shape)[builder.axis(flow, dim) - 1]
-    width = -(-size // chunks)
-    return tuple(_slice(builder, flow, dim, slice(start, start + width)) for start in range(0, size, width))
+    flow = builder.flow(input, any_order=True)
+    axis = builder.axis(flow, dim)
+    return _split(builder, flow, -(-fixed(flow.shape[axis - 1 : axis])[0] // chunks), dim)
 
 
 def _squeeze(builder: Builder, input: object, dim: Any = None) -> Flow:
@@ -163,7 +173,6 @@ def _getitem(builder: Builder, input: Any, index: Any) -> object:
     if ... in items:
         at = items.index(...)
         items[at : at + 1] = [_EVERYTHING] * (len(flow.dims) - len(items) + 1)
-    # Positions go first: a slice needs fixed sizes, and a position may remove the free axis.
     for dim in reversed(range(len(items))):
         if isinstance(items[dim], int):
             flow = _select(builder, flow, dim, items.pop(dim))
@@ -263,6 +272,8 @@ STRUCTURE: dict[str, Handler] = {
     "t": _reverse_axes,
     "stack": _stack,
     "chunk": _chunk,
+    "split": _split,
+    "narrow": _narrow,
     "cat": _cat,
     "concat": _cat,
     "concatenate": _cat,

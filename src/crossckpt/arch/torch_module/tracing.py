@@ -23,7 +23,7 @@ from crossckpt.core.findings import Finding
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_MODE_DEPENDENT = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+_MODE_DEPENDENT = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd, nn.MultiheadAttention)
 
 
 class Root(nn.Module):
@@ -86,6 +86,8 @@ def trace(module: nn.Module, spec: str, value_so_far: Callable[[Trace, fx.Node],
         problems["forward"] = "computes other things in training than in eval mode, or from one call to the next"
     for node in inference.nodes:
         if _is_dropout(node) and _dropout_is_on(node) and _dropout_rate(node):
+            problems[node.name] = "drops in eval mode too; pass training=self.training"
+        if _is_attention(node) and _argument(node, 6, "training") and _argument(node, 5, "dropout"):
             problems[node.name] = "drops in eval mode too; pass training=self.training"
         if _is_batch_norm(node) and _argument(node, 5, "training"):
             problems[node.name] = "uses the batch's statistics in eval mode too; pass training=self.training"
@@ -254,6 +256,10 @@ def _is_batch_norm(node: fx.Node) -> bool:
     return node.target is nn.functional.batch_norm
 
 
+def _is_attention(node: fx.Node) -> bool:
+    return node.op == "call_function" and getattr(node.target, "__name__", "") == "self_attention"
+
+
 def _argument(node: fx.Node, position: int, name: str) -> object:
     return node.args[position] if len(node.args) > position else node.kwargs.get(name)
 
@@ -270,8 +276,13 @@ def _outline(graph: fx.Graph) -> list[object]:
     """The graph, but for the flag that tells a dropout or a norm the mode, and fx's own names for constants."""
 
     def arguments(node: fx.Node) -> str:
-        if _is_batch_norm(node):
-            return repr((node.args[:5], {key: each for key, each in node.kwargs.items() if key != "training"}))
+        if _is_batch_norm(node) or _is_attention(node):
+            return repr(
+                (
+                    node.args[: 5 + _is_attention(node)],
+                    {key: each for key, each in node.kwargs.items() if key != "training"},
+                )
+            )
         return repr((node.args[0], _dropout_rate(node)) if _is_dropout(node) else (node.args, node.kwargs))
 
     steps = (f"{getattr(node.target, '__name__', node.target)}{arguments(node)}" for node in graph.nodes)

@@ -20,23 +20,25 @@ from crossckpt.arch.torch_module.builder import (
     SkippedError,
     Zeros,
 )
+from crossckpt.arch.torch_module.generated import HELPER_OPERATIONS
 from crossckpt.arch.torch_module.helpers import is_helper
 from crossckpt.arch.torch_module.modules import add_module, has_own_forward, label
-from crossckpt.arch.torch_module.operations import HELPER_OPERATIONS, OPERATIONS, activation
+from crossckpt.arch.torch_module.operations import OPERATIONS, activation
+from crossckpt.arch.torch_module.spatial import SPATIAL
 from crossckpt.arch.torch_module.structure import STRUCTURE
 from crossckpt.arch.torch_module.tracing import Trace
-from crossckpt.core.layers import Activation, Concat, Embedding, Flatten, Permute, Reshape, Select
+from crossckpt.core.layers import Activation, Concat, Embedding, Flatten, MaskOf, Permute, Reshape, Select, Slice
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.shapes import Shape, ShapeError
 
-_HANDLERS = OPERATIONS | ARITHMETIC | STRUCTURE
+_HANDLERS = OPERATIONS | SPATIAL | ARITHMETIC | STRUCTURE
 _NAMESPACES = (torch, torch.Tensor, torch.nn.functional, operator, builtins)
 _IN_PLACE_OPERATORS = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "train": "training"}
 _WITH_TENSORS = ("linear", "conv", "batch_norm", "layer_norm", "embedding")
 _REARRANGES = (Flatten, Permute, Reshape, Select)
-_KEEPS_INDICES = (Concat, *_REARRANGES)
+_KEEPS_INDICES = (Concat, Slice, *_REARRANGES)
 
 
 class Translation:
@@ -146,6 +148,7 @@ class Translation:
         target = getattr(node.target, "__wrapped__", node.target)
         if is_helper(target):
             return HELPER_OPERATIONS[name]
+        name = "threshold" if target is torch.nn.functional.threshold else name  # It calls itself _threshold.
         is_torch = node.op == "call_method" or any(getattr(each, name, None) is node.target for each in _NAMESPACES)
         key = _IN_PLACE_OPERATORS.get(name, name.rstrip("_"))
         if not is_torch or key not in _HANDLERS or node.target is torch.batch_norm:
@@ -196,6 +199,6 @@ class Translation:
         for node in nodes:
             if isinstance(node.layer, _KEEPS_INDICES) and not indices.isdisjoint(node.inputs):
                 indices.add(node.name)
-            elif not isinstance(node.layer, Embedding) and not indices.isdisjoint(node.inputs):
+            elif not isinstance(node.layer, Embedding | MaskOf) and not indices.isdisjoint(node.inputs):
                 self.problems[node.name] = "computes with a tensor that also holds an embedding's indices"
         return indices

@@ -6,8 +6,8 @@ from typing import Any
 
 from crossckpt.core.description import Training
 from crossckpt.core.findings import Finding
-from crossckpt.core.optimizer import Adam
 from crossckpt.formats.pytorch.contents import Contents
+from crossckpt.formats.pytorch.optimizer_classes import counts_steps
 from crossckpt.formats.pytorch.optimizer_reader import OptimizerState
 from crossckpt.formats.pytorch.rules import has_hook
 from crossckpt.formats.pytorch.stored import count
@@ -55,6 +55,6 @@ def all_steps(
     before = written.optimizer.steps if written and written.optimizer else {}
     since = max(iteration - (written.iteration if written else 0), 0)
     for name, group in state.optimizer.group_by_parameter().items():
-        if not isinstance(group.rule, Adam) and name not in state.stateless:
+        if not counts_steps(group.rule) and name not in state.stateless:
             steps[name] = max(before.get(name, 0) + (0 if name in frozen else since), int(name in state.slots))
     return {name: each for name, each in steps.items() if each}

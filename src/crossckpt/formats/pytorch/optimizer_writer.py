@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.optimizer import Adam, Momentum
+from crossckpt.core.optimizer import AdaGrad, Momentum, Nadam
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.pytorch.assignment import UnassignableError, assign
 from crossckpt.formats.pytorch.dialect import Dialect
+from crossckpt.formats.pytorch.optimizer_classes import DEFAULTS, MARKS, counts_steps, slot_keys
 from crossckpt.formats.pytorch.optimizer_reader import positions_of
-from crossckpt.formats.pytorch.stock import SLOT_KEYS, StockGroup, StockOptimizer, buffer_factor, keeps_state
+from crossckpt.formats.pytorch.stock import StockGroup, StockOptimizer, buffer_factor, keeps_state
 
-_RULE_KEYS = {"lr", "betas", "eps", "momentum", "dampening", "nesterov", "weight_decay", "amsgrad", "maximize"}
+_RULE_KEYS = {
+    "lr", "betas", "eps", "momentum", "dampening", "nesterov", "weight_decay", "amsgrad", "maximize", "momentum_decay",
+    "lr_decay", "initial_accumulator_value", "rho", "alpha", "centered",
+}  # fmt: skip
 _LARGEST_FLOAT32_COUNT = 1 << 24
 
 
@@ -40,7 +44,10 @@ def optimizer_state_dict(
 
 
 def _has_same_groups(dialect: Dialect, stock: StockOptimizer) -> bool:
-    return ["betas" in group for group in dialect.groups] == [stock.class_name != "SGD"] * len(stock.groups)
+    """Adam's relatives, and Adam before `amsgrad`, have the entries of Adamax."""
+    wanted = DEFAULTS[stock.class_name].keys() & {"betas", *MARKS}
+    marks = [group.keys() & {"betas", *MARKS} for group in dialect.groups]
+    return len(marks) == len(stock.groups) and all(each in (wanted, wanted - {"amsgrad"}) for each in marks)
 
 
 def _in_dialect(entries: Mapping[str, Any], own: Mapping[str, Any], stock: StockOptimizer) -> dict[str, Any]:
@@ -49,7 +56,7 @@ def _in_dialect(entries: Mapping[str, Any], own: Mapping[str, Any], stock: Stock
     current = {key: value for key, value in entries.items() if key in _RULE_KEYS and (key in needed or value)}
     is_decoupled = entries.get("decoupled_weight_decay", False)
     # Without any decay the flag changes nothing, and the source's may stand.
-    if entries["weight_decay"] and ("decoupled_weight_decay" in own or (is_decoupled and stock.class_name == "Adam")):
+    if entries["weight_decay"] and ("decoupled_weight_decay" in own or (is_decoupled and stock.class_name != "AdamW")):
         current["decoupled_weight_decay"] = is_decoupled
     return {**own, **current}
 
@@ -60,17 +67,26 @@ def _state(checkpoint: Checkpoint, group: StockGroup, name: str) -> dict[str, Te
     steps, slots = checkpoint.optimizer.steps.get(name, 0), checkpoint.slots.get(name, {})
     # To PyTorch, having no state is what makes a step the first.
     is_first = not steps and (not slots or name in checkpoint.frozen or (isinstance(rule, Momentum) and rule.dampening))
-    if is_first or not keeps_state(rule):
+    # But its Adagrad has state from the start, and its RMSprop would start from zeros.
+    if (is_first and not rule.starting_values and not isinstance(rule, AdaGrad)) or not keeps_state(rule):
         return {}
     state = {}
-    if isinstance(rule, Adam) or "sgd" in group.settings:
+    if counts_steps(rule) or "sgd" in group.settings:
         state["step"] = Tensor.of(np.array(steps, "float32" if steps <= _LARGEST_FLOAT32_COUNT else "float64"))
+    if isinstance(rule, Nadam) and rule.form == "scheduled":
+        dtype = "float64" if weight.dtype == "float64" else "float32"
+        state["mu_product"] = Tensor.of(np.array(rule.mu_product(steps), dtype))
     factor = buffer_factor(group.source, group.settings)
-    for slot in rule.slots:
-        tensor = slots.get(slot) or Tensor.zeros(weight.shape, weight.dtype)
+    for slot, key in slot_keys(rule).items():
+        tensor = slots.get(slot) or _filled(weight, rule.starting_values.get(slot, 0.0))
         # Always a new Tensor: one that occurred twice would load as shared memory, and be updated twice.
-        state[SLOT_KEYS[slot]] = tensor.map(lambda each: each if factor == 1 else each.astype("float64") / factor)
+        state[key] = tensor.map(lambda each: each if factor == 1 else each.astype("float64") / factor)
     return state
+
+
+def _filled(weight: Tensor, value: float) -> Tensor:
+    zeros = Tensor.zeros(weight.shape, weight.dtype)
+    return zeros.map(lambda each: np.full(each.shape, value)) if value else zeros
 
 
 def _order_is_enough(

@@ -89,7 +89,9 @@ def _with_plain_variances(checkpoint: Checkpoint, network: Network) -> tuple[Che
 def _as_stock(layer: Layer) -> Layer:
     if isinstance(layer, BatchNorm):
         return replace(layer, counts_batches=True)
-    return replace(layer, biases=2) if isinstance(layer, Recurrent) and layer.biases == 1 else layer
+    return (
+        replace(layer, biases=2) if isinstance(layer, Recurrent) and layer.is_standard and layer.biases == 1 else layer
+    )
 
 
 def _needs_a_module(layer: Layer) -> bool:
@@ -114,7 +116,8 @@ def _module_paths(network: Network, stored: dict[str, str]) -> dict[str, str]:
         # PyTorch has a batch norm class for each rank.
         rank = max(len(shapes[node.name]), 2) if isinstance(node.layer, BatchNorm) else None
         identity = (node.layer, rank, tuple(sorted(node.tensors.items())))
-        owners = [key.rpartition(".")[0] for key in keys_of.get(next(iter(node.tensors.values())), [])]
+        first_role, first = next(iter(node.tensors.items()))
+        owners = [key.rsplit(".", 1 + first_role.count("."))[0] for key in keys_of.get(first, [])]
         owners = [
             path
             for path in owners

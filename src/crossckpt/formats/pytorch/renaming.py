@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Penalty
-from crossckpt.core.optimizer import ClipNorm, ClipValue, Group
+from crossckpt.core.optimizer import Clip, Group
 from crossckpt.core.tensor import Tensor
 
-_Owner = TypeVar("_Owner", bound=Group | ClipNorm | ClipValue | Penalty)
+_Owner = TypeVar("_Owner", bound=Group | Clip | Penalty)
 
 
 def renamed(

@@ -4,6 +4,8 @@ NOTE: The tracer knows a helper by its code, so a change here stops scripts that
 Each stands alone, so that its code is all that it does.
 """
 
+from crossckpt.formats.pytorch.script.sequence_helpers import SEQUENCE_HELPERS
+
 _SAME_CONV = '''
 class SameConv{n}d(nn.Conv{n}d):
     """Pads to give ceil(size / stride) outputs, with the odd cell at the end. torch has this only for stride 1."""
@@ -90,8 +92,70 @@ def closed_elu(x, alpha):
     return torch.where(x >= 0, x, F.elu(x, alpha))
 '''
 
+_LATER_FUNCTIONS = '''
+def cube(x):
+    return x * x * x
+
+
+def gelu_tanh(x):
+    return F.gelu(x, approximate="tanh")
+
+
+def gelu_tanh_cubed(x):
+    """DL4J's GELU, which cubes the factor along with x."""
+    return 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + (0.044715 * x) ** 3)))
+
+
+def rational_tanh(x):
+    """Has no sign() in it, so that the slope at exactly 0 is right."""
+    u = 2 * x / 3
+    growth = 1 + u.abs() + 1.41645 * u.abs() ** 3
+    return 1.7159 * u * growth / (1 + u.abs() * growth)
+
+
+def rectified_tanh(x):
+    return F.relu(torch.tanh(x))
+
+
+def prelu_by_element(x, slopes):
+    return torch.where(x > 0, x, slopes * x)
+
+
+def embedding_with_bias(x, weight, bias, padding_idx=None):
+    return F.embedding(x, weight, padding_idx) + bias
+
+
+def cut_conv_transpose(x, weight, bias, cuts, stride=1, dilation=1, groups=1):
+    """Cuts (before, after) cells from each axis of the full output. A negative amount adds cells."""
+    transposed = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(cuts) - 1]
+    x = transposed(x, weight, None, stride, 0, 0, groups, dilation)
+    x = F.pad(x, [max(-side, 0) for pair in reversed(cuts) for side in pair])
+    x = F.pad(x, [min(-side, 0) for pair in reversed(cuts) for side in pair])
+    return x if bias is None else x + bias.view(-1, *[1] * len(cuts))
+
+
+def pnorm_pool(x, power, kernel, stride, padding):
+    """The p-norm of each window. Padding is (before, after) on each axis, or "same" for ceil(size / stride) outputs."""
+    if padding == "same":
+        totals = [max(k - 1 - (size - 1) % s, 0) for size, k, s in zip(x.shape[2:], kernel, stride)]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    x = F.pad(x, [side for pair in reversed(padding) for side in pair])
+    for axis, (size, step) in enumerate(zip(kernel, stride), 2):
+        x = x.unfold(axis, size, step)
+    return torch.linalg.vector_norm(x.flatten(-len(kernel)), power, dim=-1)
+
+
+def global_pnorm(x, power, keepdim=False):
+    return torch.linalg.vector_norm(x, power, dim=tuple(range(2, x.ndim)), keepdim=keepdim)
+
+
+def space_to_depth_by_cell(x, block):
+    """The new channels run by (row, column, channel), where pixel_unshuffle's run by (channel, row, column)."""
+    return F.pixel_unshuffle(x, block).unflatten(1, (-1, block * block)).transpose(1, 2).flatten(1, 2)
+'''
+
 _SOURCES = [
     *(template.format(n=n) for template in (_SAME_CONV, _BIASED_BATCH_NORM) for n in (1, 2, 3)),
-    *_FUNCTIONS.split("\n\n\n"),
+    *(source for text in (_FUNCTIONS, _LATER_FUNCTIONS, SEQUENCE_HELPERS) for source in text.split("\n\n\n")),
 ]
 LAYER_HELPERS = {source.split()[1].partition("(")[0]: source.strip() for source in _SOURCES}

@@ -10,7 +10,8 @@ from crossckpt.core.network import Network, Node
 from crossckpt.formats.pytorch.identifiers import identifier
 from crossckpt.formats.pytorch.placement import Placement
 from crossckpt.formats.pytorch.script.helpers import LAYER_HELPERS
-from crossckpt.formats.pytorch.script.layers import InexpressibleError, Site, constructor, expression
+from crossckpt.formats.pytorch.script.layers import constructor, expression, roles_made_by
+from crossckpt.formats.pytorch.script.site import InexpressibleError, Site
 from crossckpt.formats.pytorch.script.text import WIDTH, block, bracketed, literal, wrapped
 from crossckpt.formats.pytorch.script.tree import ModuleTree
 
@@ -32,11 +33,9 @@ class ModelClass:
         self._helpers: set[str] = set()
         self._problems: dict[str, str] = {}
         owners = {path: node for node in self._network.nodes if (path := self._modules.get(node.name))}
-        self._tree = ModuleTree(
-            keys,
-            {path: self._spelled(node, self._constructor) for path, node in owners.items()},
-            {path: node.tensors.keys() for path, node in owners.items()},
-        )
+        constructors = {path: self._spelled(node, self._constructor) for path, node in owners.items()}
+        roles = {path: roles_made_by(constructors[path], node.layer) for path, node in owners.items()}
+        self._tree = ModuleTree(keys, constructors, roles)
         dtypes = {tensor.dtype for tensor in self._checkpoint.tensors.values() if tensor.is_float}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
 

@@ -11,6 +11,7 @@ from crossckpt.formats.pytorch.script.loss import loss_definitions, reads_logits
 from crossckpt.formats.pytorch.script.model import ModelClass
 from crossckpt.formats.pytorch.script.optimizer import optimizer_definitions
 from crossckpt.formats.pytorch.script.schedules import needs_math
+from crossckpt.formats.pytorch.script.segments import segments_definition
 from crossckpt.formats.pytorch.script.text import block, literal, wrapped
 from crossckpt.formats.pytorch.stock import StockOptimizer
 
@@ -28,28 +29,35 @@ def script_text(
     definitions = [
         *ModelClass(placement, keys, prefix, with_logits).definitions(),
         *([_normalize(checkpoint.normalizer, network)] if checkpoint.normalizer else []),
-        *loss_definitions(objective, network),
+        *loss_definitions(objective, network, notes_rows=bool(optimizer and optimizer.needs_rows)),
+        *([segments_definition(objective, network)] if objective and objective.segment_length else []),
         *optimizer_definitions(optimizer),
     ]
-    header = _header(path, optimizer, network.inputs[0].name in checkpoint.normalizer and not network.inputs[1:])
+    normalizes = network.inputs[0].name in checkpoint.normalizer and not network.inputs[1:]
+    header = _header(path, optimizer, normalizes, bool(objective and objective.segment_length))
     imports = "import math\n\n" * bool(optimizer and needs_math(optimizer.schedules)) + _IMPORTS
     return "\n\n\n".join([f"{header}\n\n{imports}", *definitions]) + "\n"
 
 
-def _header(path: Path, optimizer: StockOptimizer | None, normalizes: bool) -> str:
+def _header(path: Path, optimizer: StockOptimizer | None, normalizes: bool, in_segments: bool) -> str:
     usage = [
         f"checkpoint = torch.load({literal(path.name)}, weights_only=True)",
         "model = Model()",
         'model.load_state_dict(checkpoint["model"])',
     ]
     if optimizer:
+        batch = f"model, {'normalize(x)' if normalizes else 'x'}, y"
+        step = [
+            "optimizer.zero_grad()",
+            f"loss({'model, *piece' if in_segments else batch}).backward()",
+            "optimizer.step()",
+        ]
         usage += [
             "optimizer = make_optimizer(model)",
             'optimizer.load_state_dict(checkpoint["optimizer"])',
-            "for x, y in batches:",
-            "    optimizer.zero_grad()",
-            f"    loss(model, {'normalize(x)' if normalizes else 'x'}, y).backward()",
-            "    optimizer.step()",
+            *block(
+                "for x, y in batches", [block(f"for piece in segments({batch})", step)] if in_segments else step
+            ).split("\n"),
             *["next_epoch(optimizer)"] * ("epoch" in optimizer.hook_keys),
         ]
     return "\n".join([FIRST_LINE, "#", *(f"#     {line}" for line in usage)])

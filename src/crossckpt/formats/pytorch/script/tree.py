@@ -14,7 +14,7 @@ class ModuleTree:
         self, keys: Collection[str], constructors: Mapping[str, str], roles: Mapping[str, Collection[str]]
     ) -> None:
         self._keys, self._constructors = keys, constructors
-        self._made_by_modules = {f"{path}.{role}" for path in roles for role in roles[path]}
+        self._made_by_modules = {f"{path}.{role}": path for path in roles for role in roles[path]}
         holders = {key.rpartition(".")[0] for key in keys} | {""}
         children: dict[str, set[str]] = {}
         for parts in (key.split(".") for key in keys):
@@ -33,7 +33,9 @@ class ModuleTree:
 
     def declarations(self, checkpoint: Checkpoint) -> list[str]:
         """In the order of the keys, which is then also the order of `parameters()`."""
-        lines, declared = [], {""}
+        # A module makes its own children, as attention does its `out_proj`.
+        inner = {key.rpartition(".")[0] for key, path in self._made_by_modules.items() if "." in key[len(path) + 1 :]}
+        lines, declared = [], {"", *inner}
 
         def declare(path: str) -> None:
             if path not in declared:
@@ -43,7 +45,7 @@ class ModuleTree:
                 lines.append(self._assignment(path, self._constructors.get(path, container)))
 
         for key in self._keys:
-            declare(key.rpartition(".")[0])
+            declare(self._made_by_modules.get(key, key.rpartition(".")[0]))
             if key not in self._made_by_modules:
                 lines.append(self._loose_tensor(key, checkpoint))
         lines += [self._assignment(alias, self.reference(name)) for alias, name in checkpoint.aliases.items()]

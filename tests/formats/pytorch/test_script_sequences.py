@@ -1,0 +1,65 @@
+"""The generated script on sequences: label masks, the next position's labels, and truncated backpropagation."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import crossckpt
+from crossckpt.core.layers import Activation, Dense, Permute, Recurrent
+from crossckpt.core.objective import Loss, Objective, Penalty
+from tests.builders import chain, checkpoint_of
+from tests.formats.pytorch.torch_runs import findings_of, resume, train
+from tests.support import largest_error, relative_error
+
+
+def written(folder, network, loss, **objective):
+    run = dataclasses.replace(checkpoint_of(network, rate=0.1), objective=Objective((loss,), **objective))
+    return crossckpt.save(run, folder / "m.pt"), *resume(folder / "m.pt")
+
+
+@pytest.mark.parametrize("divide_by", ["elements", "labels", "rows"])
+@pytest.mark.parametrize(("kind", "power"), [("hinge", 1), ("squared_hinge", 2)])
+def test_a_mask_leaves_labels_out_of_the_sum_and_of_the_divisor(tmp_path, divide_by, kind, power):
+    loss = Loss("output", kind, divide_by, class_axis=-1, margin=0.7)
+    penalties = (Penalty(("l0.weight",), "sum_abs", 0.1, divided_by_rows=True),)
+    _, script, model, _ = written(tmp_path, chain((None, 2), Dense(2, 3)), loss, penalties=penalties)
+    x, y, mask = torch.randn(4, 5, 2), torch.randn(4, 5, 3).sign(), torch.rand(4, 5) < 0.6
+    terms = (0.7 - y * model(x)).clamp(min=0)[mask] ** power
+    expected = terms.sum() / {"elements": terms.numel(), "labels": len(terms), "rows": 4}[divide_by]
+    expected += 0.1 * model.l0.weight.abs().sum() / 4
+    assert relative_error(script.loss(model, x, y, mask).item(), expected.item()) < 1e-6
+
+
+def test_a_language_model_is_scored_on_the_next_position(tmp_path):
+    loss = Loss("output", "cross_entropy", "labels", class_axis=-1, ignore_index=-100, predicts_next=True)
+    _, script, model, _ = written(tmp_path, chain((None, 2), Dense(2, 3)), loss)
+    x, y = torch.randn(4, 5, 2), torch.randint(3, (4, 5))
+    y[1, 3:] = -100
+    expected = F.cross_entropy(model(x)[:, :-1].transpose(1, 2), y[:, 1:])
+    assert relative_error(script.loss(model, x, y).item(), expected.item()) < 1e-6
+
+
+@pytest.mark.parametrize("gates", [None, Activation("sigmoid")], ids=["stock", "unrolled"])
+def test_segments_carry_the_state_without_its_gradient(tmp_path, gates):
+    swap, recurrent = Permute((2, 1)), Recurrent("lstm", 2, 3, depth=2, gate_activation=gates)
+    loss = Loss("output", "cross_entropy", "labels")
+    result, script, model, optimizer = written(
+        tmp_path, chain((2, None), swap, recurrent, swap), loss, segment_length=3
+    )
+    assert findings_of(result) == [("interface", "truncated BPTT")]
+    lstm = torch.nn.LSTM(2, 3, 2, batch_first=True)
+    lstm.load_state_dict(model.l1.state_dict())
+    by_hand = torch.optim.SGD(lstm.parameters(), lr=0.1)
+    for x, y in [(torch.randn(4, 2, 8), torch.randint(3, (4, 8))) for _ in range(2)]:
+        expected, state = [], None
+        for x_piece, y_piece in zip(x.split(3, 2), y.split(3, 1), strict=True):
+            output, state = lstm(x_piece.transpose(1, 2), state and tuple(each.detach() for each in state))
+            by_hand.zero_grad()
+            (value := F.cross_entropy(output.transpose(1, 2), y_piece)).backward()
+            by_hand.step()
+            expected.append(value.item())
+        assert relative_error(train(model, optimizer, script.segments(model, x, y), script.loss), expected) < 1e-6
+    assert largest_error(model.l1.state_dict(), lstm.state_dict()) < 1e-6
+    assert torch.allclose(model(x), lstm(x.transpose(1, 2))[0].transpose(1, 2), atol=1e-6)
