@@ -18,7 +18,7 @@ _LISTS = ("shape", "axes", "expects")
 
 def build_layer(kind: Kind, typed: Mapping[str, Any], shape: Shape) -> Layer:
     """Raises ValueError, or msgspec's subclass of it, saying what is wrong."""
-    settings = {key: _scalars(value) for key, value in typed.items()}
+    settings = {key: scalars(value) for key, value in typed.items()}
     if missing := [key for key in kind.required if key not in settings]:
         raise ValueError(f"it needs {' and '.join(missing)}")
     for key in _LISTS:
@@ -74,9 +74,9 @@ def _activation(key: str, typed: Any) -> Any:
     return msgspec.to_builtins(build_layer(kind, settings, ()))
 
 
-def _scalars(value: Any) -> Any:
+def scalars(value: Any) -> Any:
     if isinstance(value, list):
-        return [_scalars(item) for item in value]
+        return [scalars(item) for item in value]
     if not isinstance(value, str):
         return value
     text = value.lower().removeprefix("+")

@@ -37,7 +37,9 @@ def mlp():
 
 
 def in_two_groups(make, model):
-    weights, biases = ([each for each in model.parameters() if each.ndim == rank] for rank in (2, 1))
+    # Plain SGD has no state whose shapes would show which parameters a group holds.
+    named = [(name, each) if make is optim.SGD else each for name, each in model.named_parameters()]
+    weights, biases = named[::2], named[1::2]
     return make([{"params": weights, "weight_decay": 0.1}, {"params": biases, "lr": 0.05, "weight_decay": 0}], lr=0.02)
 
 
