@@ -1,5 +1,6 @@
 """Move a training run between frameworks, and resume it."""
 
+from crossckpt import recipes
 from crossckpt._version import __version__
 from crossckpt.api import ConvertResult, TrainResult, ValidationResult, convert, resume_train, validate
 from crossckpt.core.checkpoint import Checkpoint
@@ -17,13 +18,19 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.tensor import Tensor
 from crossckpt.loading import load
 from crossckpt.saving import SaveResult, save
+from crossckpt.train.callbacks import Callback
+from crossckpt.train.evaluation import Evaluation
+from crossckpt.train.selection import Epoch
 from crossckpt.train.trainer import Step, Trainer
 
 __all__ = [
+    "Callback",
     "Checkpoint",
     "ConvertResult",
     "CrossckptError",
     "DivergedError",
+    "Epoch",
+    "Evaluation",
     "Finding",
     "MachineError",
     "Mismatch",
@@ -40,6 +47,7 @@ __all__ = [
     "__version__",
     "convert",
     "load",
+    "recipes",
     "resume_train",
     "save",
     "validate",

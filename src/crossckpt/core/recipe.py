@@ -88,7 +88,7 @@ class Distance(BaseRegularizer, frozen=True, tag="distance"):
     parameters: tuple[str, ...] = ()
 
 
-class UserTerms(BaseRegularizer, frozen=True, tag="user"):
+class UserTerms(BaseRegularizer, frozen=True, kw_only=True, tag="user"):
     """The settings of a user's own regularizer. Its code is never stored, so the user passes it again to resume.
 
     multipliers: for single terms, in place of `multiplier`.
@@ -137,10 +137,14 @@ class Recipe(Record, frozen=True, kw_only=True):
 
 
 class TermProgress(Record, frozen=True):
-    """One regularizer's steps and epochs so far, and its terms' ratios to the task loss once they are probed."""
+    """One regularizer's steps and epochs so far, and its terms' ratios to the task loss once they are probed.
+
+    learned_steps: the optimizer's step count for the parameters that the regularizer has of its own.
+    """
 
     steps: Count = 0
     epochs: Count = 0
+    learned_steps: Count = 0
     ratios: dict[str, float] | None = None
 
 

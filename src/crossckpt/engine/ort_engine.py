@@ -5,18 +5,19 @@ Two sessions cost little, and let a step whose loss is not finite change nothing
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import DivergedError, UsageError
-from crossckpt.core.randomness import keep_mask
 from crossckpt.core.tensor import Array
-from crossckpt.engine import Device
-from crossckpt.engine.runtime import BoundSession, require_training, with_backward_pass
+from crossckpt.engine import Batch, Device
+from crossckpt.engine.passes import Pass
+from crossckpt.engine.runtime import BoundSession, require_training
 from crossckpt.engine.state import State, aligned_zeros
-from crossckpt.graph.forward import ForwardGraph, forward_graph, tensors_with_gradient
+from crossckpt.graph.forward import attack_graph, reading_graph, step_graph, tensors_with_gradient
+from crossckpt.graph.scaffold import Mode
 from crossckpt.graph.update import segments_of, update_model
 
 _CACHED_BATCH_SHAPES = 8
@@ -25,97 +26,151 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _BatchShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
-class _GradientPass:
-    """Forward and backward for one batch shape. With symbolic shapes, some gradient kernels kill the process."""
-
-    def __init__(self, forward: ForwardGraph, state: State, batch: dict[str, Array]) -> None:
-        self._forward, self._state, self._batch = forward, state, batch
-        self._masks = {mask.name: aligned_zeros(mask.shape) for mask in forward.masks}
-        self._loss = aligned_zeros(())
-        self.new_buffers = {name: aligned_zeros(state.tensor(name).shape) for name in forward.new_buffers}
-        model, gradients = with_backward_pass(forward, state.gradients)
-        inputs = {value: state.tensor(name) for name, value in forward.tensors.items()} | self._masks
-        inputs |= {value: batch[name] for name, value in forward.batch.items()}
-        outputs = {value: state.gradients[name] for name, value in gradients.items()} | {forward.reported: self._loss}
-        outputs |= {value: self.new_buffers[name] for name, value in forward.new_buffers.items()}
-        self._session = BoundSession(model, inputs, outputs)
-
-    def run(self, batch: Mapping[str, Array], seed: int, iteration: int) -> float:
-        for name, bound in self._batch.items():
-            bound[...] = batch[name]
-        for number, mask in enumerate(self._forward.masks):
-            kept = keep_mask(mask.shape, mask.rate, seed, number, iteration)
-            np.multiply(kept, np.float32(1 / (1 - mask.rate)), out=self._masks[mask.name])
-        self._session.run()
-        return float(self._loss)
-
-    def commit_buffers(self) -> None:
-        for name, new in self.new_buffers.items():
-            self._state.tensor(name)[...] = new
-        for name in self._forward.counters:
-            self._state.tensor(name)[...] += 1
-        self._state.changed.update(self.new_buffers, self._forward.counters)
+def _shapes(batch: Batch) -> _BatchShapes:
+    return tuple([(key, array.shape) for key, array in batch.items()])
 
 
 class OrtEngine:
     def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
         require_training(device)
-        network, objective, optimizer = checkpoint.network, checkpoint.objective, checkpoint.optimizer
-        assert network and objective and optimizer
-        reached = tensors_with_gradient(network, objective)
+        optimizer = checkpoint.optimizer
+        assert optimizer
+        reached = tensors_with_gradient(checkpoint)
         self._segments = segments_of(optimizer, (name for name in checkpoint.trainable if name in reached))
         if not self._segments:
             raise UsageError("There is nothing to train: every parameter that the loss depends on is frozen.")
+        self.carried: Sequence[Array] = ()
+        self._start, self._optimizer = checkpoint, optimizer
         self._group_numbers = [optimizer.groups.index(segment.group) for segment in self._segments]
         self._state = State(checkpoint, self._segments)
-        self._forward_graph = functools.partial(forward_graph, network, objective, checkpoint.tensors)
-        self._input_dtypes = {each.name: each.dtype for each in network.inputs}
-        self._pass_for = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_pass)
-        self._pending: _GradientPass | None = None
-        self._scalars = [{name: aligned_zeros(()) for name in each.scalars(0, 0)} for each in self._segments]
-        self._update = self._build_update(optimizer.gradient_scale)
+        self._step_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_step_pass)
+        self._reading_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_reading_pass)
+        self._attack_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_attack_pass)
+        self._last: Pass
+        self._held: Array | None = None
+        self._buffers_before: dict[str, Array] = {}
+        self._scalars = aligned_zeros((sum(len(each.scalars(0, 0)) for each in self._segments),))
+        self._update = self._build_update().run
 
-    def prepare(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._pass_for(tuple(shapes.items()))
+    def prepare(self, batch: Batch) -> None:
+        self._step_pass(_shapes(batch))
 
-    def compute_gradients(self, batch: Mapping[str, Array], seed: int, iteration: int) -> float:
-        self._pending = self._pass_for(tuple((name, array.shape) for name, array in batch.items()))
-        return self._pending.run(batch, seed, iteration)
+    def compute_gradients(self, batch: Batch, seed: int, iteration: int) -> float:
+        self._last = last = self._step_pass(_shapes(batch))
+        last.run(batch, (seed, iteration), self.carried)
+        return float(last.loss)
 
-    def apply_gradients(self, rates: Sequence[float]) -> None:
-        assert self._pending is not None
-        self._require_finite_step(self._pending, rates)
-        for segment, number, bound in zip(self._segments, self._group_numbers, self._scalars, strict=True):
-            for name, value in segment.scalars(rates[number], self._state.steps_taken).items():
-                bound[name][...] = value
-        self._update.run()
-        self._pending.commit_buffers()
-        self._state.steps_taken += 1
-        self._pending = None
+    def readings(self) -> Batch:
+        return self._last.readings
+
+    def final_states(self) -> list[Array]:
+        return [each.copy() for each in self._last.final_states]
+
+    def gradient_of(self, name: str) -> Array | None:
+        return self._state.gradients.get(name)
+
+    def hold_gradients(self) -> None:
+        if self._held is None:
+            self._held = self._state.gradient.copy()
+            moved = [*self._last.new_buffers, *self._last.counters]
+            self._buffers_before = {name: self._state.tensor(name).copy() for name in moved}
+        else:
+            self._held += self._state.gradient
+        self._commit_buffers()
+
+    def total_gradient(self) -> Array:
+        if self._held is not None:
+            self._state.gradient += self._held
+            self._held = None
+        return self._state.gradient
+
+    def apply_gradients(self, rates: Sequence[float], rows: int) -> None:
+        state, last = self._state, self._last
+        self._require_finite_step(rates, rows)
+        scalars: list[float] = []
+        for segment, number in zip(self._segments, self._group_numbers, strict=True):
+            scalars += segment.scalars(rates[number], state.steps_taken, rows).values()
+        self._scalars[:] = scalars
+        self._update()
+        if last.new_buffers or last.counters:
+            self._commit_buffers()
+            self._buffers_before = {}
+        state.steps_taken += 1
+
+    def abandon_step(self) -> None:
+        for name, before in self._buffers_before.items():
+            self._state.tensor(name)[...] = before
+        self._held, self._buffers_before = None, {}
+
+    def read(
+        self, batch: Batch, layers: tuple[str, ...], draw: tuple[int, int] | None = None, *, with_terms: bool = False
+    ) -> Batch:
+        reading = self._reading_pass(_shapes(batch), "training" if draw else "inference", layers, with_terms)
+        reading.run(batch, draw, self.carried)
+        return reading.readings
+
+    def input_gradients(self, batch: Batch, output: str) -> Batch:
+        attack, gradients = self._attack_pass(_shapes(batch), output)
+        attack.run(batch, None)
+        return gradients
+
+    def tensor(self, name: str) -> Array:
+        return self._state.tensor(name)
+
+    def set_tensor(self, name: str, value: Array) -> None:
+        self._state.tensor(name)[...] = value
+        self._state.changed.add(name)
 
     def snapshot(self) -> Checkpoint:
         return self._state.snapshot()
 
-    def _require_finite_step(self, pending: _GradientPass, rates: Sequence[float]) -> None:
+    def _commit_buffers(self) -> None:
+        for name, new in self._last.new_buffers.items():
+            self.set_tensor(name, new)
+        for name in self._last.counters:
+            self.set_tensor(name, self._state.tensor(name) + 1)
+
+    def _require_finite_step(self, rates: Sequence[float], rows: int) -> None:
         """The update is made in place, so anything that could overflow in it is refused beforehand."""
-        for vectors, number in zip(self._state.vectors, self._group_numbers, strict=True):
-            gradient = vectors["gradient"]
-            largest, rate = max(float(gradient.max()), -float(gradient.min())), abs(rates[number])
-            if not (largest * largest < _LARGEST_FLOAT and rate * max(largest, 1e3) < _LARGEST_FLOAT):
+        gradient, rate = self._state.gradient, max(map(abs, rates))
+        factor = abs(self._optimizer.gradient_scale) * (rows if self._optimizer.works_on_sums else 1)
+        # The norm bounds the largest element, and is quicker to find.
+        if not _is_safe(math.sqrt(np.vdot(gradient, gradient)) * factor, rate):
+            largest = max(float(gradient.max()), -float(gradient.min())) * factor
+            if not _is_safe(largest, rate):
                 raise DivergedError(f"a gradient reached {largest:.3g} at a learning rate of {rate:.3g}")
-        for name, new in pending.new_buffers.items():
+        for name, new in self._last.new_buffers.items():
             if not math.isfinite(new.sum(dtype=np.float64)):
                 raise DivergedError(f"{name} would no longer be finite")
 
-    def _build_pass(self, shapes: _BatchShapes) -> _GradientPass:
-        batch = {name: aligned_zeros(shape, self._input_dtypes.get(name, "float32")) for name, shape in shapes}
-        return _GradientPass(self._forward_graph(dict(shapes)), self._state, batch)
+    def _build_step_pass(self, shapes: _BatchShapes) -> Pass:
+        forward = step_graph(self._start, dict(shapes))
+        gradients = {forward.tensors[name]: array for name, array in self._state.gradients.items()}
+        return Pass(forward, dict(shapes), self._state, gradients)
 
-    def _build_update(self, gradient_scale: float) -> BoundSession:
+    def _build_reading_pass(self, shapes: _BatchShapes, mode: Mode, layers: tuple[str, ...], with_terms: bool) -> Pass:
+        return Pass(reading_graph(self._start, dict(shapes), mode, layers, with_terms), dict(shapes), self._state, {})
+
+    def _build_attack_pass(self, shapes: _BatchShapes, output: str) -> tuple[Pass, Batch]:
+        network, forward = self._start.network, attack_graph(self._start, dict(shapes), output)
+        assert network
+        reached = {name for node in network.leading_to([output], by_gradient=True) for name in node.inputs}
+        names = [each.name for each in network.inputs if each.dtype == "float32" and each.name in reached]
+        gradients = {name: aligned_zeros(dict(shapes)[name]) for name in names}
+        by_value = {forward.feeds[name][0]: array for name, array in gradients.items()}
+        return Pass(forward, dict(shapes), self._state, by_value), gradients
+
+    def _build_update(self) -> BoundSession:
         inputs: dict[str, Array] = {}
         outputs: dict[str, Array] = {}
-        for index, (vectors, scalars) in enumerate(zip(self._state.vectors, self._scalars, strict=True)):
-            inputs |= {f"{index}/{name}": array for name, array in (vectors | scalars).items()}
+        scalars = (self._scalars[index, ...] for index in range(self._scalars.size))
+        for index, (vectors, segment) in enumerate(zip(self._state.vectors, self._segments, strict=True)):
+            inputs |= {f"{index}/{name}": array for name, array in vectors.items()}
+            inputs |= {f"{index}/{name}": next(scalars) for name in segment.scalars(0, 0)}
             outputs |= {f"new/{index}/{name}": array for name, array in vectors.items() if name != "gradient"}
         sizes = [vectors["weights"].size for vectors in self._state.vectors]
-        return BoundSession(update_model(self._segments, sizes, gradient_scale), inputs, outputs)
+        return BoundSession(update_model(self._segments, sizes, self._optimizer.gradient_scale), inputs, outputs)
+
+
+def _is_safe(gradient: float, rate: float) -> bool:
+    return gradient * gradient < _LARGEST_FLOAT and rate * max(gradient, 1e3) < _LARGEST_FLOAT

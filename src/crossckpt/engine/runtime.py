@@ -1,8 +1,10 @@
 """The calls into onnxruntime."""
 
+import copy
+import functools
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import onnx
@@ -10,7 +12,6 @@ import onnx
 from crossckpt.core.errors import MachineError, UnsupportedError
 from crossckpt.core.tensor import Array
 from crossckpt.engine import Device
-from crossckpt.graph.forward import ForwardGraph
 
 _ERRORS_ONLY = 3
 
@@ -26,27 +27,36 @@ def require_training(device: Device) -> None:
         raise MachineError("This release cannot train on CUDA, and will not use the CPU instead. Pass --device cpu.")
 
 
-def with_backward_pass(forward: ForwardGraph, parameters: Iterable[str]) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """The forward graph with gradients as further outputs, and their names by parameter."""
-    values = {name: forward.tensors[name] for name in parameters}
+def gradient_name(value: str) -> str:
+    return f"{value}_grad"
+
+
+def runnable(
+    forward: onnx.ModelProto, detached: Mapping[str, str], minimized: str, differentiated: Collection[str]
+) -> onnx.ModelProto:
+    """The forward graph, with the gradients of these of its inputs as further outputs. `detached` is its builder's."""
+    model = _with_backward_pass(forward, minimized, differentiated) if differentiated else copy.copy(forward)
+    graph = model.graph
+    real_inputs = [each for each in graph.input if each.name not in detached]
+    del graph.input[:]
+    graph.input.extend(real_inputs)
+    graph.node.extend(onnx.helper.make_node("Identity", [value], [name]) for name, value in detached.items())
+    published = {each.name for each in graph.output}
+    graph.output.extend(each for each in forward.graph.output if each.name not in published)
+    return model
+
+
+def _with_backward_pass(forward: onnx.ModelProto, minimized: str, values: Collection[str]) -> onnx.ModelProto:
     # The gradient of a pool kills the process if its input's shape is not written in the graph.
-    with_shapes = onnx.shape_inference.infer_shapes(forward.model, strict_mode=True, data_prop=True)
+    with_shapes = onnx.shape_inference.infer_shapes(forward, strict_mode=True, data_prop=True)
     try:
         builder = _native().GradientGraphBuilder(
-            with_shapes.SerializeToString(), {forward.minimized}, set(values.values()), forward.minimized, _options()
+            with_shapes.SerializeToString(), {minimized}, set(values), minimized, _options()
         )
         builder.build()
     except RuntimeError as error:
         raise UnsupportedError(f"onnxruntime cannot derive this network's gradients: {error}") from error
-    model = onnx.load_from_string(builder.get_model())
-    graph = model.graph
-    real_inputs = [each for each in graph.input if each.name not in forward.detached]
-    del graph.input[:]
-    graph.input.extend(real_inputs)
-    graph.node.extend(onnx.helper.make_node("Identity", [value], [name]) for name, value in forward.detached.items())
-    published = {each.name for each in graph.output}
-    graph.output.extend(each for each in forward.model.graph.output if each.name not in published)
-    return model, {name: f"{value}_grad" for name, value in values.items()}
+    return onnx.load_from_string(builder.get_model())
 
 
 def run_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
@@ -63,9 +73,7 @@ class BoundSession:
         for bind, arrays in [(self._binding.bind_input, inputs), (self._binding.bind_output, outputs)]:
             for name, array in arrays.items():
                 bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-
-    def run(self) -> None:
-        self._session.run_with_iobinding(self._binding)
+        self.run: Callable[[], None] = functools.partial(self._session.run_with_iobinding, self._binding)
 
 
 def _session(model: onnx.ModelProto) -> Any:
@@ -78,6 +86,9 @@ def _session(model: onnx.ModelProto) -> Any:
 def _options() -> Any:
     options = _onnxruntime().SessionOptions()
     options.log_severity_level = _ERRORS_ONLY
+    # torchrun sets this so that ranks do not compete for cores. onnxruntime does not read it.
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        options.intra_op_num_threads = min(int(threads), os.cpu_count() or 1)
     return options
 
 

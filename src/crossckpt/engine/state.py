@@ -1,6 +1,7 @@
 """The memory of a run: weights, gradients and slots, in flat vectors with a view for each parameter."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +25,10 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
 
 
 class State:
-    """`vectors[i]` has segment i's "weights", "gradient" and slots. The other members are views by tensor name."""
+    """`vectors[i]` has segment i's "weights", "gradient" and slots, and `gradient` holds those of all segments.
+
+    The other members are views by tensor name.
+    """
 
     def __init__(self, checkpoint: Checkpoint, segments: Sequence[Segment]) -> None:
         self._start = checkpoint
@@ -35,8 +39,11 @@ class State:
         self.gradients: dict[str, Array] = {}
         self._tensors: dict[str, Array] = {}
         self._slots: dict[str, dict[str, Array]] = {}
-        for segment in segments:
-            self._add(segment)
+        sizes = [sum(checkpoint.tensors[name].size for name in each.parameters) for each in segments]
+        starts = [0, *itertools.accumulate(size + -size % (_ALIGNMENT // 4) for size in sizes)]
+        self.gradient = aligned_zeros((starts.pop(),))
+        for segment, start, size in zip(segments, starts, sizes, strict=True):
+            self._add(segment, self.gradient[start : start + size])
 
     def tensor(self, name: str) -> Array:
         """The live value of any tensor. One that the optimizer does not own is loaded on first use."""
@@ -49,7 +56,7 @@ class State:
 
     def snapshot(self) -> Checkpoint:
         start = self._start
-        if not self.steps_taken or start.optimizer is None:
+        if not (self.steps_taken or self.changed) or start.optimizer is None:
             return start
 
         def copy(array: Array, name: str) -> Tensor:
@@ -66,10 +73,12 @@ class State:
             optimizer=msgspec.structs.replace(start.optimizer, steps=start.optimizer.steps | steps),
         )
 
-    def _add(self, segment: Segment) -> None:
+    def _add(self, segment: Segment, gradient: Array) -> None:
         stored = {name: self._start.tensors[name] for name in segment.parameters}
-        size = sum(tensor.size for tensor in stored.values())
-        vectors = {kind: aligned_zeros((size,)) for kind in ("weights", "gradient", *segment.group.rule.slots)}
+        rule = segment.group.rule
+        vectors = {kind: aligned_zeros(gradient.shape) for kind in ("weights", *rule.slots)} | {"gradient": gradient}
+        for slot, value in rule.starting_values.items():
+            vectors[slot].fill(value)
         self.vectors.append(vectors)
         offset = 0
         for name, tensor in stored.items():

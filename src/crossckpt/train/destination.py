@@ -11,7 +11,8 @@ from crossckpt.train.trainer import Trainer
 class Destination:
     def __init__(self, trainer: Trainer, path: Path, target_format: str | None, force: bool) -> None:
         """Raises for a destination that would be refused, before it has cost any training."""
-        plan_save(trainer.checkpoint, path, target_format)[1].output.check(force=force)
+        if trainer.rank == 0:
+            plan_save(trainer.checkpoint, path, target_format)[1].output.check(force=force)
         self._trainer, self._path, self._target_format, self._force = trainer, path, target_format, force
         self._saved: tuple[int, SaveResult] | None = None
 
@@ -26,6 +27,8 @@ class Destination:
     def rescue(self) -> str:
         """After a failure, keep the last good state here or else in a bundle beside it. Says what became of it."""
         iteration = self._trainer.iteration
+        if self._trainer.rank:
+            return "Only rank 0 saves."
         with contextlib.suppress(CrossckptError):
             self.save()
             return f"{self._path} holds the last good state, at iteration {iteration}."

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgspec
+
 from crossckpt.core.errors import MachineError, UsageError
 from crossckpt.core.files import first_bytes
 from crossckpt.train.trainer import Step
@@ -28,7 +30,7 @@ def metrics_log(path: Path | None, *, rewind: bool) -> Iterator[Callable[[Step],
             nonlocal stream
             if path is None:
                 return
-            line = json.dumps({"iteration": step.iteration, "epoch": step.epoch, "loss": step.loss, "lr": step.lr})
+            line = json.dumps(_entry(step))
             try:
                 if stream is None:
                     path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,6 +44,16 @@ def metrics_log(path: Path | None, *, rewind: bool) -> Iterator[Callable[[Step],
                 ) from error
 
         yield record
+
+
+def _entry(step: Step) -> dict[str, object]:
+    entry: dict[str, object] = {"iteration": step.iteration, "epoch": step.epoch, "loss": step.loss, "lr": step.lr}
+    if step.terms:
+        entry["terms"] = step.terms
+    if step.ended and step.ended.validation:
+        # msgspec writes a loss that is not finite as null, which JSON can hold.
+        entry["validation"] = json.loads(msgspec.json.encode(step.ended.validation))
+    return entry
 
 
 def _length_before(path: Path, iteration: int) -> int:

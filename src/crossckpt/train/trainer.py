@@ -2,36 +2,32 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
+from msgspec.structs import replace
 from typing_extensions import Unpack
 
 from crossckpt import overrides
-from crossckpt.core.checkpoint import Checkpoint, DataPosition, Run
-from crossckpt.core.errors import DivergedError, UsageError
+from crossckpt.core.checkpoint import Checkpoint, Run, Weighting
+from crossckpt.core.errors import UnsupportedError, UsageError
 from crossckpt.core.findings import Finding
-from crossckpt.core.randomness import row_order
-from crossckpt.core.tensor import Array
-from crossckpt.engine import Device, start_engine
+from crossckpt.engine import Batch, Device
 from crossckpt.formats import conventions_of
 from crossckpt.loading import PathLike, SourceOptions, load
 from crossckpt.saving import SaveResult, save
-from crossckpt.train.dataset import Dataset
-from crossckpt.train.sources import Data, read_data
+from crossckpt.train import ranks, recipes, settings
+from crossckpt.train.callbacks import Callback, Step
+from crossckpt.train.evaluation import Evaluation, HeldOut
+from crossckpt.train.feeds import ArrayFeed, Feed, IterableFeed, Work, dataset_of, is_arrays
+from crossckpt.train.selection import Epoch
+from crossckpt.train.session import Session
+from crossckpt.train.settings import DEFAULT_BATCH_SIZE
+from crossckpt.train.sources import Data, TableOptions, read_data
 
-DEFAULT_BATCH_SIZE = 32
+__all__ = ["DEFAULT_BATCH_SIZE", "AnyData", "Step", "Trainer"]
 
-
-@dataclass(frozen=True)
-class Step:
-    """One finished step. The counters include it; `loss` is from before its update; `lr` is the first group's."""
-
-    iteration: int
-    epoch: int
-    loss: float
-    lr: float
-    remaining: int
+AnyData = Data | Iterable[Any]
 
 
 class Trainer:
@@ -43,48 +39,85 @@ class Trainer:
         *,
         device: Device = "cpu",
         fresh_optimizer: bool = False,
+        recipe: recipes.RecipeLike | None = None,
+        distributed: bool = False,
         **options: Unpack[SourceOptions],
     ) -> None:
         if device not in ("cpu", "cuda"):
             raise UsageError(f"--device: expected cpu or cuda, found {device!r}.")
         self.device = device
-        self._stop_requested = False
-        self._findings: dict[Finding, None] = {}
-        self.load(source, fresh_optimizer=fresh_optimizer, **options)
+        self._ranks = ranks.join(device) if distributed else ranks.Ranks()
+        self._stop_requested = self._is_training = False
+        self.load(source, fresh_optimizer=fresh_optimizer, recipe=recipe, **options)
 
     def load(
-        self, source: Checkpoint | PathLike, *, fresh_optimizer: bool = False, **options: Unpack[SourceOptions]
+        self,
+        source: Checkpoint | PathLike,
+        *,
+        fresh_optimizer: bool = False,
+        recipe: recipes.RecipeLike | None = None,
+        **options: Unpack[SourceOptions],
     ) -> None:
         """Replace the whole state. If that fails, the present state stays."""
+        self._require_idle("load")
         if isinstance(source, Checkpoint) and any(value is not None for value in options.values()):
             raise UsageError(f"Pass {', '.join(options)} to crossckpt.load, or give the Trainer a path.")
         start = source if isinstance(source, Checkpoint) else load(source, **options)
         start.require_network("Training")
         if start.objective is None:
             raise UsageError("The source does not say which loss it was trained with. Pass --loss.")
-        self._adopt(start if start.optimizer else overrides.with_default_optimizer(start), fresh_optimizer)
+        start, functions = recipes.with_recipe(
+            start if start.optimizer else overrides.with_default_optimizer(start), recipe
+        )
+        session = Session(
+            _with_fresh_optimizer(start) if fresh_optimizer else start, self.device, self._ranks, functions
+        )
+        self._ranks.require_same_start(session.start)
+        self._session, self._run = session, start.run
+        self._feed: Feed | None = None
+
+    def reset(self) -> None:
+        """Start the optimizer and its schedule afresh. The weights, the epoch and the place in the data stay."""
+        self._session = Session(
+            _with_fresh_optimizer(self.checkpoint), self.device, self._ranks, self._session.functions
+        )
 
     @property
     def iteration(self) -> int:
-        return self._iteration
+        return self._session.iteration
 
     @property
     def epoch(self) -> int:
-        return self._epoch
+        return self._session.epoch
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         """From reading the source, and from training so far."""
-        return tuple(self._findings)
+        return tuple(self._session.findings)
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        """Each regularizer's term over the task loss, as probed before its first step."""
+        regularizers = self._session.stepper.regularizers
+        return regularizers.ratios if regularizers else {}
+
+    @property
+    def best_epoch(self) -> int | None:
+        return self._session.best_epoch
 
     @property
     def checkpoint(self) -> Checkpoint:
         """A copy of the present state, which further steps do not change."""
-        return dataclasses.replace(
-            self._engine.snapshot(), iteration=self._iteration, epoch=self._epoch, run=self._run, findings=self.findings
-        )
+        return self._session.snapshot(self._present_run())
 
     def save(self, destination: PathLike, *, target_format: str | None = None, force: bool = False) -> SaveResult:
+        """Only rank 0 writes. The others return no files."""
+        if self.rank:
+            return SaveResult(target_format or "", (), (), ())
         return save(self.checkpoint, destination, target_format=target_format, force=force)
 
     def stop(self) -> None:
@@ -93,101 +126,188 @@ class Trainer:
 
     def train(
         self,
-        data: Data,
+        data: AnyData,
         *,
         steps: int | None = None,
         epochs: int | None = None,
         batch_size: int | None = None,
         shuffle: bool = True,
         seed: int | None = None,
+        accumulate: int | None = None,
+        weighting: Weighting | None = None,
+        validation: AnyData | None = None,
+        callbacks: Sequence[Callback] = (),
         on_step: Callable[[Step], object] | None = None,
+        **table: Unpack[TableOptions],
     ) -> list[float]:
         """Do `steps` or `epochs` more (one epoch by default), and return each step's loss.
 
         Raises DivergedError at a step whose loss is not finite, with the state as it was before that step.
         """
-        _check_amounts(steps=steps, epochs=epochs, batch_size=batch_size, seed=seed)
-        start = self._start
-        assert start.network and start.objective
-        dataset = Dataset(read_data(data), start.network, start.objective, start.normalizer)
-        batch_size, seed = self._settle(batch_size, seed)
-        row = self._first_row(dataset, shuffle, seed)
-        steps_this_epoch = math.ceil((dataset.rows - row) / batch_size)
-        if steps is None:
-            epochs = 1 if epochs is None else epochs
-            steps = epochs and steps_this_epoch + (epochs - 1) * math.ceil(dataset.rows / batch_size)
-        if steps >= steps_this_epoch and (short := (dataset.rows - row) % batch_size):
-            self._engine.prepare(dataset.batch_shapes(short))
-            if conventions_of(start.origin.format).skips_short_batch:
-                detail = (
-                    f"the last batch of an epoch has {short} rows and is trained on; {start.origin.format} skips it"
-                )
-                self._findings[Finding("approximated", "short batch", detail)] = None
-
-        losses: list[float] = []
-        order = None
+        self._require_idle("train")
+        if steps is not None and epochs is not None:
+            raise UsageError("Pass --steps or --epochs, not both.")
+        settings.require_whole("--steps", steps, 0)
+        settings.require_whole("--epochs", epochs, 0)
+        if steps is None and epochs is None:
+            epochs = 1
+        if isinstance(validation, Iterator) or (isinstance(data, Iterator) and (epochs or 0) > 1):
+            raise UsageError("A generator can be gone through only once. Pass a list or a loader.")
+        run = settings.with_arguments(self._run, seed, accumulate, weighting)
+        feed = self._feed_of(data, run, batch_size, shuffle, table)
+        held_out = None if validation is None else self._held_out(validation, feed.run, table)
+        self._session.require_judgeable(held_out)
+        if isinstance(feed, ArrayFeed):
+            steps = feed.steps_in(epochs or 0) if steps is None else steps
+            self._prepare_short_batch(feed, steps)
+        if self._ranks.size > 1:
+            rows = (feed.dataset.fingerprint, shuffle) if isinstance(feed, ArrayFeed) else None
+            self._ranks.require_same({"data": rows, "settings": feed.run, "amount of work": (steps, epochs)})
+        self._is_training = True
         try:
-            while len(losses) < steps and not self._stop_requested:
-                if shuffle and (order is None or row == 0):
-                    order = row_order(dataset.rows, seed, self._epoch)
-                rows = slice(row, row + batch_size)
-                loss, rate = self._step(dataset, rows if order is None else order[rows], seed)
-                row = rows.stop if rows.stop < dataset.rows else 0
-                self._epoch += row == 0
-                self._run = Run(seed, batch_size, DataPosition(dataset.fingerprint, row, shuffle) if row else None)
-                losses.append(loss)
-                if on_step:
-                    on_step(Step(self._iteration, self._epoch, loss, rate, steps - len(losses)))
+            return self._loop(feed, steps, epochs, held_out, callbacks, on_step)
         finally:
-            self._stop_requested = False
+            self._stop_requested = self._is_training = False
+            # The caller may change its arrays from here on, but an iterable cannot give its batches again.
+            self._run = self._present_run()
+            self._feed = self._feed if isinstance(self._feed, IterableFeed) else None
+
+    def step(self, batch: Any, *further: Any, seed: int | None = None) -> Step:
+        """One step of a manual loop, with the gradients of any `further` batches accumulated.
+
+        Under truncated BPTT it takes a step for each segment, and returns the last.
+        """
+        self._require_idle("step")
+        session, run = self._session, settings.with_arguments(self._run, seed, None, None)
+        batches: list[Batch] = [
+            dataset_of(each, session.fitter, "the batch").batch(slice(None)) for each in (batch, *further)
+        ]
+        works = [Work(batches, len(batches), 0)]
+        if cutter := session.cutter:
+            if further or self._ranks.size > 1:
+                raise UnsupportedError("Under truncated BPTT, `step` takes one batch in one process. Use `train`.")
+            count, session.stepper.carried, self._feed = cutter.count(batches[0]), [], None
+            works = [Work([cutter.segment(batches[0], n)], 1, 0, continues=n + 1 < count) for n in range(count)]
+            run = replace(run, position=run.position and replace(run.position, segments=0))
+        if session.needs_probe:
+            session.probe(works[0].batches, run)
+        self._run = run
+        losses = [session.take(work, run) for work in works]
+        return self._last_step(losses[-1], None, None)
+
+    def end_epoch(self, validation: AnyData | None = None, **table: Unpack[TableOptions]) -> Epoch:
+        """For a manual loop: count an epoch, and average, validate and judge as `train` does."""
+        self._require_idle("end_epoch")
+        held_out = None if validation is None else self._held_out(validation, self._run, table)
+        self._session.require_judgeable(held_out)
+        self._run, self._feed, self._session.stepper.carried = replace(self._run, position=None), None, []
+        return self._session.end_epoch(held_out) or Epoch(self.epoch, None, is_best=False, stops=False)
+
+    def evaluate(self, data: AnyData, **table: Unpack[TableOptions]) -> Evaluation:
+        """In inference mode, with the moving average if the run has one."""
+        return self._session.evaluate(self._held_out(data, self._run, table))
+
+    def _loop(
+        self,
+        feed: Feed,
+        steps: int | None,
+        epochs: int | None,
+        held_out: HeldOut | None,
+        callbacks: Sequence[Callback],
+        on_step: Callable[[Step], object] | None,
+    ) -> list[float]:
+        losses: list[float] = []
+        most, last_epoch = math.inf if steps is None else steps, math.inf if epochs is None else self.epoch + epochs
+        run, agreed, session = feed.run, self._ranks.any, self._session
+        if not (most and last_epoch > self.epoch):
+            return losses
+        if session.needs_probe and (sample := feed.sample(session.start.recipe.ratio_batches, session.epoch)):
+            session.probe(sample, run)
+        self._feed, self._run = feed, run
+        if not feed.segments:
+            session.stepper.carried = []
+        for callback in callbacks:
+            callback.before_run(self)
+        while len(losses) < most and session.epoch < last_epoch and not agreed(self._stop_requested):
+            if callbacks:
+                self._before_step(feed, callbacks)
+            # A callback may have reset the trainer.
+            session = self._session
+            if (work := feed.next(session.epoch)) is None:
+                break
+            losses.append(session.take(work, run))
+            ends_epoch = feed.advance(work)
+            ended = session.end_epoch(held_out) if ends_epoch else None
+            if callbacks or on_step:
+                if ends_epoch and not ended:
+                    ended = Epoch(session.epoch, None, is_best=False, stops=False)
+                step = self._last_step(losses[-1], None if steps is None else steps - len(losses), ended)
+                self._after_step(step, callbacks, on_step)
+            if ended and ended.stops:
+                break
+        for callback in callbacks:
+            callback.after_run(self)
         return losses
 
-    def _adopt(self, start: Checkpoint, fresh_optimizer: bool) -> None:
-        from crossckpt.graph.inference import precision_findings  # Imports onnx.
+    def _before_step(self, feed: Feed, callbacks: Sequence[Callback]) -> None:
+        for callback in callbacks if feed.at == feed.segments == 0 else ():
+            callback.before_epoch(self)
+        for callback in callbacks:
+            callback.before_batch(self)
 
-        start = overrides.with_fresh_optimizer(start) if fresh_optimizer else start
-        self._engine = start_engine(start, self.device)
-        self._start, self._iteration, self._epoch, self._run = start, start.iteration, start.epoch, start.run
-        self._findings = dict.fromkeys([*start.findings, *precision_findings(start, "training")])
+    def _after_step(self, step: Step, callbacks: Sequence[Callback], on_step: Callable[[Step], object] | None) -> None:
+        if on_step:
+            on_step(step)
+        for callback in callbacks:
+            callback.after_batch(self, step)
+        if step.ended:
+            for callback in callbacks:
+                callback.after_epoch(self, step.ended)
 
-    def _step(self, dataset: Dataset, rows: Array | slice, seed: int) -> tuple[float, float]:
-        assert self._start.optimizer
-        rates = [group.schedule.rate(self._iteration, self._epoch) for group in self._start.optimizer.groups]
-        loss = self._engine.compute_gradients(dataset.batch(rows), seed, self._iteration)
-        try:
-            if not math.isfinite(loss):
-                raise DivergedError(f"the loss is {loss}")
-            self._engine.apply_gradients(rates)
-        except DivergedError as error:
-            raise DivergedError(
-                f"Training stopped in step {self._iteration + 1}, which changed nothing: {error}. "
-                "Check the data for NaN, or lower --lr."
-            ) from None
-        self._iteration += 1
-        return loss, rates[0]
+    def _last_step(self, loss: float, remaining: int | None, ended: Epoch | None) -> Step:
+        session = self._session
+        return Step(
+            session.iteration, session.epoch, loss, session.stepper.rate, remaining, session.stepper.terms, ended
+        )
 
-    def _settle(self, batch_size: int | None, seed: int | None) -> tuple[int, int]:
-        """The arguments, or else what the run remembers, or else the defaults."""
-        batch_size = batch_size or self._run.batch_size
-        if batch_size is None:
-            detail = f"the source does not store it, so it is {DEFAULT_BATCH_SIZE}; --batch-size sets it"
-            self._findings[Finding("assumed", "batch size", detail)] = None
-        return batch_size or DEFAULT_BATCH_SIZE, (self._run.seed or 0) if seed is None else seed
+    def _present_run(self) -> Run:
+        return replace(self._run, position=self._feed.position()) if self._feed else self._run
 
-    def _first_row(self, dataset: Dataset, shuffle: bool, seed: int) -> int:
-        position = self._run.position
-        if position is None or position.fingerprint != dataset.fingerprint or position.rows >= dataset.rows:
-            return 0
-        if position.shuffled != shuffle or (shuffle and seed != self._run.seed):
-            detail = "--seed or --no-shuffle changed in mid-epoch, so this epoch repeats some rows and misses others"
-            self._findings[Finding("approximated", "data order", detail)] = None
-        return position.rows
+    def _feed_of(self, data: AnyData, run: Run, batch_size: int | None, shuffle: bool, table: TableOptions) -> Feed:
+        session, feed = self._session, self._feed
+        if is_arrays(data):
+            run, findings = settings.with_batch_size(run, batch_size, self._ranks.size)
+            dataset = session.fitter.dataset(read_data(cast(Data, data), **table))
+            feed = ArrayFeed(dataset, shuffle, run, self._run, self._ranks, session.cutter)
+            feed.findings += findings
+        elif given := [name for name, value in {"batch_size": batch_size, **table}.items() if value is not None]:
+            raise UsageError(f"An iterable brings its own batches. Leave out `{given[0]}`.")
+        elif isinstance(feed, IterableFeed) and feed.source is data:
+            feed.run = run
+        else:
+            feed = IterableFeed(data, session.fitter, run, self._run, self._ranks, session.cutter, session.epoch)
+        session.report(feed.findings)
+        return feed
+
+    def _held_out(self, data: AnyData, run: Run, table: TableOptions) -> HeldOut:
+        return HeldOut(data, self._session.fitter, run.batch_size or DEFAULT_BATCH_SIZE, table)
+
+    def _prepare_short_batch(self, feed: ArrayFeed, steps: int) -> None:
+        if not (short := feed.short_batch()) or steps < feed.steps_in(1):
+            return
+        for batch in feed.examples_of(short):
+            self._session.stepper.prepare(batch, feed.run)
+        if conventions_of(source := self._session.start.origin.format).skips_short_batch:
+            detail = f"the last batch of an epoch has {short} rows and is trained on; {source} skips it"
+            self._session.report([Finding("approximated", "short batch", detail)])
+
+    def _require_idle(self, method: str) -> None:
+        if self._is_training:
+            raise UsageError(f"`{method}` cannot be called from inside `train`. Call `stop` first.")
 
 
-def _check_amounts(*, steps: int | None, epochs: int | None, batch_size: int | None, seed: int | None) -> None:
-    if steps is not None and epochs is not None:
-        raise UsageError("Pass --steps or --epochs, not both.")
-    limits = [("--steps", steps, 0), ("--epochs", epochs, 0), ("--batch-size", batch_size, 1), ("--seed", seed, 0)]
-    for flag, value, least in limits:
-        if value is not None and not least <= value < 2**63:
-            raise UsageError(f"{flag}: expected a whole number from {least} to 2**63 - 1, found {value}.")
+def _with_fresh_optimizer(checkpoint: Checkpoint) -> Checkpoint:
+    kept = {key: tensor for key, tensor in checkpoint.kept.items() if not key.startswith("slots/")}
+    own = {title: replace(each, learned_steps=0) for title, each in checkpoint.progress.regularizers.items()}
+    progress = replace(checkpoint.progress, regularizers=own)
+    return dataclasses.replace(overrides.with_fresh_optimizer(checkpoint), kept=kept, progress=progress)

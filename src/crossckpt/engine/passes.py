@@ -1,0 +1,63 @@
+"""A forward graph, ready to run on a run's memory."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from crossckpt.core.randomness import keep_mask
+from crossckpt.core.tensor import Array
+from crossckpt.engine import Batch
+from crossckpt.engine.runtime import BoundSession, gradient_name, runnable
+from crossckpt.engine.state import State, aligned_zeros
+from crossckpt.graph.forward import ForwardGraph
+from crossckpt.graph.scaffold import Shapes
+
+
+class Pass:
+    """For one batch shape: with symbolic shapes, some gradient kernels kill the process.
+
+    `gradients` has, for each graph input that is differentiated, the array that its gradient goes to.
+    """
+
+    def __init__(self, forward: ForwardGraph, shapes: Shapes, state: State, gradients: Mapping[str, Array]) -> None:
+        self.counters = forward.counters
+        self.loss = aligned_zeros(())
+        self.readings = {key: aligned_zeros(shape) for key, (_, shape) in forward.readings.items()}
+        self.new_buffers = {name: aligned_zeros(state.tensor(name).shape) for name in forward.new_buffers}
+        self.final_states = [aligned_zeros(each.shape) for each in forward.carries]
+        self._first_states = [aligned_zeros(each.shape) for each in forward.carries]
+        self._feeds = [(key, aligned_zeros(shapes[key], dtype)) for key, (_, dtype) in forward.feeds.items()]
+        self._masks = [(mask, aligned_zeros(mask.shape)) for mask in forward.masks]
+
+        inputs = {value: state.tensor(name) for name, value in forward.tensors.items()}
+        inputs |= {forward.feeds[key][0]: bound for key, bound in self._feeds}
+        inputs |= {mask.name: bound for mask, bound in self._masks}
+        outputs = {gradient_name(value): array for value, array in gradients.items()}
+        outputs |= {value: self.readings[key] for key, (value, _) in forward.readings.items()}
+        outputs |= {value: self.new_buffers[name] for name, value in forward.new_buffers.items()}
+        if forward.reported:
+            outputs[forward.reported] = self.loss
+        for carry, first, final in zip(forward.carries, self._first_states, self.final_states, strict=True):
+            inputs[carry.name], outputs[carry.value] = first, final
+        model = runnable(forward.model, forward.detached, forward.minimized, gradients)
+        self._run = BoundSession(model, inputs, outputs).run
+
+    def run(self, batch: Batch, draw: tuple[int, int] | None, carried: Sequence[Array] = ()) -> None:
+        """Without the seed and iteration of a `draw`, dropout keeps everything."""
+        for key, bound in self._feeds:
+            bound[...] = batch[key]
+        if self._masks:
+            self._fill_masks(draw)
+        if self._first_states:
+            for bound, state in zip(self._first_states, carried or itertools.repeat(0), strict=False):
+                bound[...] = state
+        self._run()
+
+    def _fill_masks(self, draw: tuple[int, int] | None) -> None:
+        for number, (mask, bound) in enumerate(self._masks):
+            if draw is None:
+                bound.fill(1)
+            else:
+                kept = keep_mask(mask.shape, mask.rate, draw[0], number, draw[1])
+                np.multiply(kept, np.float32(1 / (1 - mask.rate)), out=bound)
