@@ -47,6 +47,14 @@ class Layout:
 
         return self._then(self.shape, move(list(order)), move(np.argsort(order).tolist()))
 
+    def minus(self, amount: float) -> "Layout":
+        """For a value that is stored with `amount` added. From `amount` up, it still returns to the same bits."""
+
+        def adding(term: float) -> _Move:
+            return lambda array: (array.astype(np.float64) + term).astype(array.dtype)
+
+        return self._then(self.shape, adding(-amount), adding(amount))
+
     def decode(self, stored: Tensor) -> Tensor:
         """From the stored elements, flat or in the stored shape, to the core's tensor."""
 

@@ -5,6 +5,7 @@ import zipfile
 
 import numpy as np
 
+from tests.formats.dl4j.parameters import in_core_layout
 from tests.support import FIXTURES
 
 FOLDER = FIXTURES / "dl4j"
@@ -13,14 +14,10 @@ MAIN = [f"{net}_{updater}" for net in ("mlp", "lenet_bn", "residual") for update
 
 # Case -> what the error must name.
 REFUSED = {
-    "activation_cube": "ActivationCube",
-    "activation_gelu_precise": "ActivationGELU",
-    "activation_rationaltanh": "ActivationRationalTanh",
     "batchnorm_conv_locked": "gamma",
-    "gradient_renormalize_layer": "RenormalizeL2PerLayer",
-    "gradient_renormalize_param": "RenormalizeL2PerParamType",
-    "lstm": "LSTM",
-    "nhwc": "NHWC",
+    "loss_msle": "LossMSLE",
+    "pool_max_dilation": "dilation",
+    "schedule_cycle": "CycleSchedule",
     "schedule_momentum": "momentum",
     "shared_activation_input": "overwrites",
 }
@@ -28,6 +25,7 @@ REFUSED = {
 APPROXIMATED = {
     "activation_elu_alpha": "ELU",
     "batchnorm_clipped": "running statistics",
+    "conv1d_nwc": "backward pass",
     "depthwise_l2": "bias",
     "dropout": "dropout",
     "frozen_backprop_dropout": "backward pass",
@@ -39,11 +37,12 @@ APPROXIMATED = {
     "separable_l2": "bias",
     "shared_activation_frozen": "overwrites",
     "shared_dropout": "in place",
+    "truncated_wrapped": "segment",
 }
 READABLE = [case for case in ALL if case not in REFUSED]
-EXACT = [case for case in READABLE if case not in APPROXIMATED]
-
-_ROLES = {"W": "weight", "b": "bias", "gamma": "weight", "beta": "bias", "mean": "running_mean", "var": "running_var"}
+# DL4J can run these, but not train them.
+UNTRAINED = ["bidirectional_last_step", "conv1d_nwc"]
+EXACT = [case for case in READABLE if case not in (*APPROXIMATED, *UNTRAINED, "schedule_ramp")]
 
 
 class Recorded:
@@ -56,25 +55,17 @@ class Recorded:
 
     def tensors(self, moment):
         """DL4J's parameters at the "start" or "final" moment, under our names and in PyTorch's layout."""
-        return dict(self.renamed(key, value) for key, value in under(self.expected, moment).items())
+        return dict(pair for key, value in under(self.expected, moment).items() for pair in self.renamed(key, value))
 
     def renamed(self, key, value):
-        """Worked out from DL4J's logical shapes, independently of the reader's layouts."""
+        """The names and values of the tensors that one of DL4J's parameters stands for."""
         vertex, _, parameter = key.rpartition("_")
-        layer = self._layer(vertex)
-        name, role = layer["layerName"], _ROLES.get(parameter, "running_log10_std")
-        if "Separable" in layer["@class"]:
-            if parameter != "W":
-                return f"{name}_pointwise.{_ROLES.get(parameter, 'weight')}", value
-            return f"{name}_depthwise.weight", np.einsum("mihw->imhw", value).reshape(-1, 1, *value.shape[2:])
-        if "Depthwise" in layer["@class"] and parameter == "W":
-            value = np.einsum("hwim->imhw", value).reshape(-1, 1, *value.shape[:2])
-        return f"{name}.{role}", value.T if value.ndim == 2 else value
-
-    def _layer(self, vertex):
         root = configuration(self.zip)
         layer = (root["confs"][int(vertex)] if "confs" in root else root["vertices"][vertex]["layerConf"])["layer"]
-        return layer.get("layer") or layer.get("underlying") or layer
+        name = layer["layerName"] if "confs" in root else vertex
+        while inner := layer.get("layer") or layer.get("underlying") or layer.get("fwd"):
+            layer = inner
+        return [(name + ending, array) for ending, array in in_core_layout(layer, parameter, value).items()]
 
 
 def under(arrays, prefix):

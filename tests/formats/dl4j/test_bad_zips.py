@@ -79,12 +79,12 @@ def test_a_damaged_entry_is_named(entries, words, cli, tmp_path):
 def test_every_unsupported_part_is_named_at_once(cli, tmp_path):
     def edit(root):
         first_layer(root)["@class"] = "com.example.DenseLayer"
-        root["confs"][1]["layer"]["iupdater"]["@class"] = "org.nd4j.linalg.learning.config.Nadam"
+        root["confs"][1]["layer"]["iupdater"]["@class"] = "org.nd4j.linalg.learning.config.Lion"
         root["confs"][0]["optimizationAlgo"] = "LBFGS"
 
     outcome = cli("inspect", rewritten(MLP, tmp_path / "m.zip", edit))
     assert outcome.code == 4
-    assert all(word in outcome.stderr for word in ["com.example.DenseLayer", "'layer0'", "Nadam", "LBFGS"])
+    assert all(word in outcome.stderr for word in ["com.example.DenseLayer", "'layer0'", "Lion", "LBFGS"])
 
 
 def test_java_objects_are_left_unread_and_reported(tmp_path):
@@ -124,7 +124,20 @@ def places(node, path=()):
 
 
 SOURCES = [
-    FOLDER / case / "model.zip" for case in ["residual_adam", "lenet_bn_nesterovs", "loss_xent_weights", "l1_l2"]
+    FOLDER / case / "model.zip"
+    for case in [
+        "residual_adam",
+        "lenet_bn_nesterovs",
+        "loss_xent_weights",
+        "l1_l2",
+        "nhwc_resize",
+        "mask_zero_bidirectional",
+        "attention",
+        "vertex_on_sequences",
+        "conv1d",
+        "embedding_each_step",
+        "prelu_shared",
+    ]
 ]
 EDITS = st.sampled_from([(source, place) for source in SOURCES for place in places(configuration(source))])
 

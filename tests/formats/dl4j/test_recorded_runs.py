@@ -5,10 +5,19 @@ import onnx
 import pytest
 
 import crossckpt
-from tests.formats.dl4j.cases import APPROXIMATED, EXACT, FOLDER, MAIN, READABLE, REFUSED, Recorded, under
+from tests.formats.dl4j.cases import APPROXIMATED, EXACT, FOLDER, MAIN, READABLE, REFUSED, UNTRAINED, Recorded, under
 from tests.support import onnx_outputs, relative_error
 
-SLOT_NAMES = {"M": "first_moment", "V": "second_moment"}
+SLOT_NAMES = {
+    "M": ["first_moment"],
+    "V": ["second_moment", "momentum"],
+    "V_HAT": ["max_second_moment"],
+    "u": ["infinity_norm"],
+    "G": ["second_moment"],
+    "grad": ["sum_of_squares"],
+    "msg": ["second_moment"],
+    "msdx": ["update_second_moment"],
+}
 
 
 def resumed(run, folder, **settings):
@@ -38,12 +47,12 @@ def recorded_slots(run, moment, checkpoint):
     """Pairs of our slot and DL4J's."""
     for key, value in under(dict(np.load(run.folder / "slots.npz")), moment).items():
         parameter, slot = key.split("/")
-        name, expected = run.renamed(parameter, value)
-        slots = checkpoint.slots[name]
-        yield slots["momentum" if "momentum" in slots else SLOT_NAMES[slot]].numpy(), expected
+        for name, expected in run.renamed(parameter, value):
+            (found,) = (tensor for own, tensor in checkpoint.slots[name].items() if own in SLOT_NAMES[slot])
+            yield found.numpy(), expected
 
 
-@pytest.mark.parametrize("case", READABLE)
+@pytest.mark.parametrize("case", [case for case in READABLE if not case.startswith("masked_")])
 def test_the_bundles_model_gives_dl4js_outputs(case, tmp_path):
     run = Recorded(case)
     crossckpt.convert(run.zip, tmp_path / "m.crossckpt")
@@ -53,7 +62,7 @@ def test_the_bundles_model_gives_dl4js_outputs(case, tmp_path):
     for each in checkpoint.network.inputs:
         rows = run.data.get(each.name, run.data.get("x"))[: run.batch_size]
         scaling = checkpoint.normalizer.get(each.name)
-        inputs[each.name] = (scaling.apply(rows) if scaling else rows).astype(np.float32)
+        inputs[each.name] = (scaling.apply(rows) if scaling else rows).astype(each.dtype)
 
     outputs = onnx_outputs(tmp_path / "m.crossckpt/model.onnx", inputs)
 
@@ -101,7 +110,7 @@ def test_a_fresh_optimizer_takes_other_steps(case, tmp_path):
 @pytest.mark.parametrize("case", EXACT)
 def test_an_exact_read_has_no_findings(case):
     kinds = [finding.kind for finding in crossckpt.load(FOLDER / case / "model.zip").findings]
-    assert kinds == (["assumed"] if case == "no_updater" else [])
+    assert kinds == (["assumed"] if case == "no_updater" or case.endswith("_unsaved") else [])
 
 
 @pytest.mark.parametrize(("case", "word"), APPROXIMATED.items())
@@ -115,11 +124,21 @@ def test_a_run_that_will_drift_says_why_and_fails_strict(case, word, cli, tmp_pa
     assert finding in cli("inspect", tmp_path / "m.crossckpt", "--json").json["findings"]
 
 
-@pytest.mark.parametrize("case", [case for case in APPROXIMATED if case != "dropout"])
+@pytest.mark.parametrize("case", [case for case in APPROXIMATED if case not in ("dropout", *UNTRAINED)])
 def test_no_finding_is_a_false_alarm(case, tmp_path):
     run = Recorded(case)
     losses, end = resumed(run, tmp_path)
     assert max(relative_error(losses, run.expected["losses"]), weight_error(run, end)) > 1e-3
+
+
+def test_a_ramp_that_dl4j_cannot_restore_goes_on_at_the_rate_given():
+    run = Recorded("schedule_ramp")
+    assert [(each.kind, "--lr" in each.detail) for each in crossckpt.load(run.zip).findings] == [("assumed", True)]
+    # The recording is of the unbroken run, whose sixth step is at 6/9 of the full rate.
+    losses = crossckpt.Trainer(crossckpt.load(run.zip, lr=0.02 * 6 / 9)).train(
+        run.data, steps=2, batch_size=4, shuffle=False
+    )
+    assert relative_error(losses, run.expected["losses"][:2]) < 1e-5
 
 
 @pytest.mark.parametrize(("case", "cause"), REFUSED.items())

@@ -99,8 +99,13 @@ class FlatVector:
                 raise DataError(f"expected {header.nbytes:,} bytes of elements, found {data.size - data.offset:,}")
             if any(size > 1 and stride != 1 for size, stride in zip(header.shape, header.strides, strict=True)):
                 raise DataError(f"expected a flat vector, found the shape {list(header.shape)}")
-        self.length, self.dtype = header.count, header.dtype
+        self.length, self.dtype, self.rank = header.count, header.dtype, len(header.shape)
         self._end = self._start + header.nbytes
+
+    def header(self) -> bytes:
+        """All that precedes the first element."""
+        with self._archive.data(self.entry) as data:
+            return data.take(self._start)
 
     def slice(self, offset: int, length: int) -> Tensor:
         def load() -> Array:

@@ -27,10 +27,11 @@ class Conf:
     def java_class(self) -> str:
         return self.get("@class", str)
 
-    def class_in(self, package: str) -> str:
+    def class_in(self, *packages: str) -> str:
         """The short name of one of DL4J's own classes. A user's class keeps its package, whatever it is called."""
         owner, _, name = self.java_class.rpartition(".")
-        return name if owner == package else self.java_class
+        is_own = any(owner == package or owner.startswith(f"{package}.") for package in packages)
+        return name if is_own else self.java_class
 
     def has(self, key: str) -> bool:
         return self.raw.get(key) is not None

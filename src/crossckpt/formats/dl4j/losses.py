@@ -1,4 +1,4 @@
-"""DL4J's loss functions. Each is summed over a row, and then averaged over the batch unless `miniBatch` is off."""
+"""DL4J's loss functions. Each is summed over a whole row, and averaged over the batch unless `miniBatch` is off."""
 
 from msgspec.structs import replace
 
@@ -16,6 +16,11 @@ _DISTANCES: dict[str, tuple[LossKind, bool]] = {
     "LossL1": ("absolute_error", False),
     "LossMAE": ("absolute_error", True),
 }
+_MARGINS: dict[str, LossKind] = {
+    "LossHinge": "hinge",
+    "LossSquaredHinge": "squared_hinge",
+    "LossCosineProximity": "cosine",
+}
 _CROSS_ENTROPIES = ("LossMCXENT", "LossNegativeLogLikelihood", "LossSparseMCXENT")
 
 
@@ -25,7 +30,12 @@ def loss_of(layer: Conf, output: str) -> Loss:
     after_softmax = activation_layers(layer.child("activationFn")) == (Softmax(axis=1),)
     if kind in _DISTANCES:
         distance, is_mean = _DISTANCES[kind]
-        return Loss(output, distance, "elements" if is_mean else "rows", weights=_weights(conf))
+        scale = 0.5 if conf.get("halved", bool, False) else 1.0
+        return Loss(output, distance, "elements" if is_mean else "rows", scale, weights=_weights(conf))
+    if kind in _MARGINS:
+        return Loss(output, _MARGINS[kind], "rows", margin=0.0 if kind == "LossCosineProximity" else 1.0)
+    if kind == "LossKLD":
+        return Loss(output, "kl_divergence", "rows", output_is="probabilities", probability_floor=1e-5)
     if kind in _CROSS_ENTROPIES:
         loss = Loss(output, "cross_entropy", "rows", output_is="probabilities", weights=_weights(conf))
         if not after_softmax:
@@ -38,8 +48,12 @@ def loss_of(layer: Conf, output: str) -> Loss:
     raise NotHandledError(f"the loss {kind}{' after a softmax' * (kind == 'LossBinaryXENT')}")
 
 
-def summed_over_batch(loss: Loss, width: int) -> Loss:
-    return replace(loss, divide_by="nothing", scale=1 / width if loss.divide_by == "elements" else 1.0)
+def scaled(loss: Loss, width: int, is_vector: bool, mini_batch: bool) -> Loss:
+    """DL4J's means are over the classes and the batch, and never over time steps or pixels."""
+    if is_vector and mini_batch:
+        return loss
+    scale = loss.scale / width if loss.divide_by == "elements" else loss.scale
+    return replace(loss, divide_by="rows" if mini_batch else "nothing", scale=scale)
 
 
 def _weights(conf: Conf) -> tuple[float, ...] | None:

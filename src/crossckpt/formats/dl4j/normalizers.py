@@ -20,16 +20,19 @@ def read_normalizer(archive: Archive, network: Network) -> Normalizer:
     if content.startswith(_JAVA_SERIALIZATION):
         raise NotHandledError("a Java-serialized normalizer")
     try:
-        scalings = _scalings(DataInput(io.BytesIO(content), len(content)))
+        features, labels = _scalings(DataInput(io.BytesIO(content), len(content)))
     except DataError as error:
         raise UnreadableError(f"{archive.path}: {NORMALIZER} is damaged: {error}. {CURE}") from error
-    if len(network.inputs) > 1 or (len(scalings) > 1 and len(network.outputs) > 1):
-        raise NotHandledError("one normalizer for a network with several inputs or outputs")
-    return dict(zip([network.inputs[0].name, network.outputs[0].name], scalings, strict=False))
+    if len(features) != len(network.inputs) or len(labels) not in (0, len(network.outputs)):
+        raise NotHandledError("a normalizer for another number of inputs or outputs than the network has")
+    if any(each.dtype == "int64" for each in network.inputs):
+        raise NotHandledError("a normalizer on an embedding's indices")
+    names = [each.name for each in network.inputs] + [each.name for each in network.outputs]
+    return dict(zip(names, features + labels, strict=False))
 
 
-def _scalings(data: DataInput) -> list[Scaling]:
-    """The features' scaling, and then the labels' if there is one."""
+def _scalings(data: DataInput) -> tuple[list[Scaling], list[Scaling]]:
+    """The scaling of each input, and of each output's labels if they have one."""
 
     def vectors() -> tuple[tuple[float, ...], tuple[float, ...]]:
         first, second = (data.array().astype(np.float64).ravel() for _ in range(2))
@@ -42,11 +45,17 @@ def _scalings(data: DataInput) -> list[Scaling]:
     kind = data.text()
     if kind == "IMAGE_MIN_MAX":
         low, high, brightest = data.numbers("3d")
-        return [MinMax((0.0,), (brightest,), low, high)]
-    if kind == "STANDARDIZE":
-        (has_labels,) = data.numbers("?")
-        return [Standardize(*vectors()) for _ in range(1 + has_labels)]
-    if kind == "MIN_MAX":
-        has_labels, low, high = data.numbers("?2d")
-        return [MinMax(*vectors(), low, high, _LEAST_RANGE) for _ in range(1 + has_labels)]
-    raise NotHandledError(f"the normalizer {kind[:40]}")
+        return [MinMax((0.0,), (brightest,), low, high)], []
+    if kind.removeprefix("MULTI_") not in ("STANDARDIZE", "MIN_MAX"):
+        raise NotHandledError(f"the normalizer {kind[:40]}")
+    (has_labels,) = data.numbers("?")
+    inputs, outputs = data.numbers("2i") if kind.startswith("MULTI_") else (1, 1)
+    target = data.numbers("2d") if kind.endswith("MIN_MAX") else None
+
+    def scalings(count: int) -> list[Scaling]:
+        return [
+            MinMax(*vectors(), target[0], target[1], _LEAST_RANGE) if target else Standardize(*vectors())
+            for _ in range(count)
+        ]
+
+    return scalings(inputs), scalings(outputs * has_labels)

@@ -18,6 +18,11 @@ _OVERWRITES = "in DL4J a frozen activation overwrites its input, which another l
 _DROPS_IN_PLACE = "DL4J drops from this shared input in place, which changes its other readers' gradients; here not"
 _INCONSISTENT = "DL4J's backward pass through this frozen layer does not match its forward pass; here it does"
 _STALE_SCORE = "DL4J computes this LossLayer's score from an input that it has overwritten; the true loss is reported"
+_MISREAD_SCORE = "DL4J computes this layer's score as if the channels were first; the true loss is reported"
+_NO_GRADIENT = (
+    "DL4J's backward pass of a channels-last 1-D convolution fails or mixes its axes; here it is the true one"
+)
+_PERMUTED_AGAIN = "DL4J permutes the gradient again where it should permute it back; here it is the true one"
 _DIVIDED_SCORE = "with miniBatch off DL4J still divides a LossLayer's score by the batch size; here the sum is reported"
 
 
@@ -53,7 +58,7 @@ def _readers(units: list[Unit]) -> dict[str, list[Unit]]:
 
 
 def _is(unit: Unit, java_class: str) -> bool:
-    return unit.layer is not None and unit.layer.java_class.endswith(f".{java_class}")
+    return unit.kind == java_class
 
 
 def _activations(unit: Unit) -> list[str]:
@@ -67,6 +72,10 @@ def _activates_in_place(unit: Unit) -> bool:
 
 
 def _of_layer(unit: Unit, readers: Mapping[str, list[Unit]], mini_batch: bool) -> Iterator[str]:
+    if unit.vertex.preprocessor and unit.vertex.preprocessor.java_class.endswith(".PermutePreprocessor"):
+        axes = getattr(unit.parts[0].layer, "axes", ())
+        if any(axes[axis - 1] != place for place, axis in enumerate(axes, 1)):
+            yield _PERMUTED_AGAIN
     if unit.layer is None:
         return
     sharing, layers = readers[unit.vertex.inputs[0]], [part.layer for part in unit.parts]
@@ -91,8 +100,12 @@ def _of_layer(unit: Unit, readers: Mapping[str, list[Unit]], mini_batch: bool) -
         is_fused = _activations(unit) == ["softmax"] and loss_of(unit.layer, "").kind == "cross_entropy"
         if not is_fused and _activations(unit) not in ([], ["relu"]):
             yield _STALE_SCORE
-        if not mini_batch:
-            yield _DIVIDED_SCORE
+    if unit.kind.endswith("LossLayer") and not mini_batch:
+        yield _DIVIDED_SCORE
+    if unit.kind == "CnnLossLayer" and unit.layer.get("format", str, "") == "NHWC":
+        yield _MISREAD_SCORE
+    if unit.kind.startswith("Convolution1D") and unit.layer.get("rnnDataFormat", str, "") == "NWC":
+        yield _NO_GRADIENT
 
 
 def _of_parameters(

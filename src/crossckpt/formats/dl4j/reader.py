@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from crossckpt.core.checkpoint import Checkpoint, Origin
-from crossckpt.core.errors import Mismatch, MismatchError, UnreadableError, UnsupportedError
+from crossckpt.core.errors import Mismatch, MismatchError, UnreadableError, UsageError
 from crossckpt.core.exchange import Hints
 from crossckpt.core.files import zip_names
 from crossckpt.core.findings import Finding, dropout_findings
@@ -21,11 +22,10 @@ from crossckpt.formats.dl4j.archive import (
     FlatVector,
     folder_in,
 )
-from crossckpt.formats.dl4j.conf import Conf
-from crossckpt.formats.dl4j.dialects import OLDEST_SUPPORTED, older_release
 from crossckpt.formats.dl4j.normalizers import read_normalizer
 from crossckpt.formats.dl4j.parsing import Parsed, Refusals, Slice, parse
 from crossckpt.formats.dl4j.quirks import quirk_findings
+from crossckpt.formats.dl4j.releases import Release, convolutions_1d, name_of, possible_releases, release_of
 
 _UNDERSTOOD_ENTRIES = (CONFIGURATION, COEFFICIENTS, UPDATER_STATE, NORMALIZER, "noParams.marker")
 
@@ -36,8 +36,9 @@ def recognizes(path: Path) -> bool:
 
 def read(path: Path, hints: Hints) -> Checkpoint:
     archive = Archive(path)
-    root = _configuration(archive)
-    parsed = parse(root.raw, str(path), hints.release)
+    configuration = _configuration(archive)
+    release = name_of(_release(archive, configuration, hints.release))
+    parsed = parse(configuration, str(path), release)
     tensors = {each.name: tensor for each, tensor in _sliced(archive, COEFFICIENTS, parsed.coefficients)}
     normalizer, refusals = {}, Refusals(str(path))
     if NORMALIZER in archive.entries:
@@ -46,11 +47,19 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     refusals.raise_if_any()
 
     slots, findings = _read_slots(archive, parsed)
+    findings += parsed.findings
     findings += quirk_findings(parsed.units, parsed.parameters, slots, parsed.mini_batch)
     findings += dropout_findings(parsed.network.nodes)
     for entry in archive.entries:
         if entry not in _UNDERSTOOD_ENTRIES and not entry.startswith(("__MACOSX/", ".")):
             findings.append(Finding("dropped", entry, "this entry is not read; Java-serialized objects never are"))
+    arrays = [COEFFICIENTS] * bool(tensors) + [UPDATER_STATE] * bool(slots)
+    settings = {
+        "configuration": configuration,
+        "vertex_order": list(configuration.get("vertices") or ()),
+        "release": release,
+        "array_headers": {entry: FlatVector(archive, entry).header().hex() for entry in arrays},
+    }
     return Checkpoint(
         tensors=tensors,
         buffers=parsed.buffers,
@@ -62,12 +71,12 @@ def read(path: Path, hints: Hints) -> Checkpoint:
         normalizer=normalizer,
         iteration=parsed.iteration,
         epoch=parsed.epoch,
-        origin=Origin("dl4j", {"configuration": root.raw, "vertex_order": list(root.raw.get("vertices") or ())}),
+        origin=Origin("dl4j", settings),
         findings=tuple(findings),
     )
 
 
-def _configuration(archive: Archive) -> Conf:
+def _configuration(archive: Archive) -> dict[str, Any]:
     place, text = f"{archive.path}: {CONFIGURATION}", archive.content(CONFIGURATION)
     try:
         decoded = text.decode("utf-8-sig")
@@ -79,19 +88,32 @@ def _configuration(archive: Archive) -> Conf:
         raise UnreadableError(f"{place}: expected JSON, found something else ({error}). {CURE}") from error
     if not isinstance(raw, dict) or not {"confs", "vertices"} & set(raw):
         raise UnreadableError(f"{place}: expected a MultiLayerNetwork or a ComputationGraph, found other JSON. {CURE}")
-    root = Conf(raw, place)
-    if release := older_release(root, text):
-        raise UnsupportedError(
-            f"{archive.path}: expected DL4J version {OLDEST_SUPPORTED} or later, found version {release}. "
-            "Restore and save it in a newer DL4J; it then trains as that release would."
+    return raw
+
+
+def _release(archive: Archive, configuration: dict[str, Any], named: str | None) -> Release:
+    """Where two releases write the same JSON and mean different things by it, the arrays may tell them apart."""
+    possible = possible_releases(configuration)
+    if named or len(possible) == 1 or "noParams.marker" in archive.entries:
+        return release_of(configuration, str(archive.path), named)
+    coefficients = FlatVector(archive, COEFFICIENTS)
+    if Release.BETA in possible:
+        return Release.BETA2 if b"LONG" in coefficients.header() else Release.BETA
+    # Only from M2 on is a flat vector of rank 1, or a 1-D kernel listed as a square.
+    kernels = [each.get("kernelSize") for each in convolutions_1d(configuration)]
+    if kernels and coefficients.rank != 1 and all(isinstance(each, list) and each[1:] == [1] for each in kernels):
+        raise UsageError(
+            f"{archive.path}: 1.0.0-beta7 and 1.0.0-M1 write the same bytes for different 1-D convolutions, and this "
+            "zip could be from either. Pass --from dl4j@beta7 or --from dl4j@M1."
         )
-    return root
+    return Release.M1
 
 
 def _read_slots(archive: Archive, parsed: Parsed) -> tuple[dict[str, dict[str, Tensor]], list[Finding]]:
     if parsed.state and UPDATER_STATE not in archive.entries:
+        reason = "updater.bin is a Java object" if "updater.bin" in archive.entries else "the zip was saved without it"
         detail = (
-            "the zip was saved without it, so it starts afresh with the iteration count kept, as in DL4J; "
+            f"{reason}, so it starts afresh with the iteration count kept, as in DL4J; "
             "--fresh-optimizer restarts the count too"
         )
         return {}, [Finding("assumed", "optimizer state", detail)]

@@ -8,7 +8,8 @@ from crossckpt.core.objective import Penalty
 from crossckpt.core.optimizer import Clip, Group, Optimizer, Regularization, Rule
 from crossckpt.core.schedules import Schedule
 from crossckpt.formats.dl4j.conf import NotHandledError
-from crossckpt.formats.dl4j.layers import Stored
+from crossckpt.formats.dl4j.parts import Stored
+from crossckpt.formats.dl4j.releases import Release
 from crossckpt.formats.dl4j.structure import Unit
 from crossckpt.formats.dl4j.updaters import Penalties, Updater, clipping_of, penalties_of, updater_of
 
@@ -24,14 +25,14 @@ class Parameter:
     penalties: Penalties
 
 
-def check_settings(unit: Unit) -> None:
+def check_settings(unit: Unit, release: Release) -> None:
     """Raise for a training setting that is not handled, before any tensor has a name."""
-    if unit.layer is None or not unit.stored or unit.status == "frozen":
+    if unit.layer is None or not unit.stored or _has_no_updater(unit, release):
         return
-    clipping_of(unit.layer, ())
-    updaters = [updater_of(unit.layer, each.treatment) for each in unit.stored]
+    clipping_of(unit.layer, [])
+    updaters = [updater_of(unit.layer, each.treatment, release) for each in unit.stored]
     for each in unit.stored:
-        penalties_of(unit.layer, each.treatment)
+        penalties_of(unit.layer, each.treatment, release)
     if lists_bias_last(unit) and updaters[0] != updaters[1]:
         raise NotHandledError("a separable or depthwise convolution with a biasUpdater, which DL4J applies to weights")
 
@@ -44,27 +45,41 @@ def lists_bias_last(unit: Unit) -> bool:
     return shifted and unit.stored[0].treatment == "bias"
 
 
-def parameters_of(units: list[Unit]) -> Iterator[Parameter]:
+def _has_no_updater(unit: Unit, release: Release) -> bool:
+    return unit.status == "frozen" and release >= Release.BETA2
+
+
+def parameters_of(units: list[Unit], release: Release, by_rows: bool) -> Iterator[Parameter]:
     for unit in units:
         for name, stored in unit.tensors.items():
             assert unit.layer is not None
-            treatment = "statistic" if unit.status == "frozen" else stored.treatment
-            updater = None if treatment == "statistic" else updater_of(unit.layer, treatment)
-            yield Parameter(name, stored, unit, updater, penalties_of(unit.layer, treatment))
+            treatment = "statistic" if _has_no_updater(unit, release) else stored.treatment
+            updater = None if treatment == "statistic" else updater_of(unit.layer, treatment, release)
+            yield Parameter(name, stored, unit, updater, penalties_of(unit.layer, treatment, release, by_rows))
 
 
-def state_order(parameters: list[Parameter]) -> Iterator[tuple[Parameter, str]]:
+def state_order(parameters: list[Parameter], release: Release, listed: list[str]) -> Iterator[tuple[Parameter, str]]:
     """The slots in the order of updaterState.bin.
 
     A run of parameters with equal updaters is one block, which holds the first slot of all of them, then the second.
+    Before 0.9 each parameter was a block, and a graph's vertices came as `listed` in its JSON.
     """
-    for _, run in itertools.groupby(parameters, lambda each: each.updater and each.updater.settings):
+
+    def block_of(each: Parameter) -> object:
+        if release < Release.V0_9:
+            return each.unit.vertex.name, each.stored.key
+        return each.updater and each.updater.settings
+
+    if release < Release.V0_9:
+        position = {name: index for index, name in enumerate(listed)}
+        parameters = sorted(parameters, key=lambda each: position.get(each.unit.vertex.name, 0))
+    for _, run in itertools.groupby(parameters, block_of):
         block = list(run)
         for slot in block[0].updater.rule.slots if block[0].updater else ():
             yield from ((parameter, slot) for parameter in block)
 
 
-def optimizer_of(parameters: list[Parameter], units: list[Unit], iteration: int) -> Optimizer | None:
+def optimizer_of(parameters: list[Parameter], units: list[Unit], iteration: int, on_sums: bool) -> Optimizer | None:
     members: dict[tuple[Rule, Schedule, Regularization], list[str]] = {}
     for each in parameters:
         if each.updater:
@@ -72,15 +87,18 @@ def optimizer_of(parameters: list[Parameter], units: list[Unit], iteration: int)
             members.setdefault(key, []).append(each.name)
     clipping: list[Clip] = []
     for unit in units:
-        learned = tuple(name for name, stored in unit.tensors.items() if stored.treatment != "statistic")
+        learned: dict[str, tuple[str, ...]] = {}
+        for name, stored in unit.tensors.items():
+            if stored.treatment != "statistic":
+                learned[stored.key] = (*learned.get(stored.key, ()), name)
         if unit.layer and learned and unit.status == "trained":
-            clipping += clipping_of(unit.layer, learned)
+            clipping += clipping_of(unit.layer, list(learned.values()))
     groups = tuple(Group(tuple(names), *key) for key, names in members.items())
     steps = {each.name: iteration for each in parameters if each.updater and iteration}
-    return Optimizer(groups, steps, tuple(clipping)) if groups else None
+    return Optimizer(groups, steps, tuple(clipping), works_on_sums=on_sums) if groups else None
 
 
-def score_penalties(parameters: list[Parameter]) -> tuple[Penalty, ...]:
+def score_penalties(parameters: list[Parameter], by_rows: bool) -> tuple[Penalty, ...]:
     """Neither frozen wrapper adds to the score."""
     by_abs: dict[float, list[str]] = {}
     by_squares: dict[float, list[str]] = {}
@@ -89,6 +107,6 @@ def score_penalties(parameters: list[Parameter]) -> tuple[Penalty, ...]:
             by_abs.setdefault(each.penalties.sum_abs, []).append(each.name)
             by_squares.setdefault(each.penalties.sum_squares, []).append(each.name)
     return (
-        *(Penalty(tuple(names), "sum_abs", factor) for factor, names in by_abs.items() if factor),
-        *(Penalty(tuple(names), "sum_squares", factor) for factor, names in by_squares.items() if factor),
+        *(Penalty(tuple(names), "sum_abs", factor, by_rows) for factor, names in by_abs.items() if factor),
+        *(Penalty(tuple(names), "sum_squares", factor, by_rows) for factor, names in by_squares.items() if factor),
     )

@@ -50,7 +50,8 @@ public record Feed(Network network, Map<String, INDArray> data, int batchSize, N
     private MultiDataSet batch(long row, boolean withLabels) {
         INDArray[] features = slices(network.inputs(), "x", row);
         INDArray[] labels = withLabels ? slices(network.outputs(), "y", row) : null;
-        MultiDataSet batch = new MultiDataSet(features, labels);
+        MultiDataSet batch = new MultiDataSet(features, labels, masks(network.inputs(), "x", row),
+                withLabels ? masks(network.outputs(), "y", row) : null);
         // Normalizers work in place, on the copies made above.
         if (normalizer instanceof DataNormalization single) {
             single.transform(features[0]);
@@ -61,6 +62,13 @@ public record Feed(Network network, Map<String, INDArray> data, int batchSize, N
             multi.preProcess(new MultiDataSet(features, withLabels ? labels : slices(network.outputs(), "y", row)));
         }
         return batch;
+    }
+
+    /** The arrays named "x_mask", "y_mask" or after an input or output, or null if there are none. */
+    private INDArray[] masks(List<String> names, String shortName, long row) {
+        List<String> keys = names.stream().map(name -> name + "_mask").toList();
+        boolean hasMasks = data.containsKey(shortName + "_mask") || data.keySet().containsAll(keys);
+        return hasMasks ? slices(keys, shortName + "_mask", row) : null;
     }
 
     private INDArray[] slices(List<String> names, String shortName, long row) {

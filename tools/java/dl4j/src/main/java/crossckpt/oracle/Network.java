@@ -71,11 +71,12 @@ public interface Network {
         }
 
         public INDArray[] infer(MultiDataSet batch) {
-            return new INDArray[] {model.output(batch.getFeatures(0), false)};
+            return new INDArray[] {model.output(batch.getFeatures(0), false, batch.getFeaturesMaskArray(0), null)};
         }
 
         public void fit(MultiDataSet batch) {
-            model.fit(batch.getFeatures(0), batch.getLabels(0));
+            model.fit(batch.getFeatures(0), batch.getLabels(0), batch.getFeaturesMaskArray(0),
+                    batch.getLabelsMaskArray(0));
         }
 
         public void finishEpoch() {
@@ -105,7 +106,7 @@ public interface Network {
         }
 
         public INDArray[] infer(MultiDataSet batch) {
-            return model.output(false, batch.getFeatures());
+            return model.output(false, batch.getFeatures(), batch.getFeaturesMaskArrays());
         }
 
         public void fit(MultiDataSet batch) {

@@ -27,17 +27,28 @@ public final class Recorder {
     /** With no steps, only the output, the counters and the starting state are recorded. */
     public static Recording record(Path zip, Map<String, INDArray> data, int batchSize, int steps) throws IOException {
         Network network = Network.restore(zip);
-        Feed feed = new Feed(network, data, batchSize, ModelSerializer.restoreNormalizerFromFile(zip.toFile()));
+        return record(new Feed(network, data, batchSize, ModelSerializer.restoreNormalizerFromFile(zip.toFile())), steps);
+    }
+
+    public static Recording record(Feed feed, int steps) {
+        Network network = feed.network();
         Map<String, INDArray> expected = new LinkedHashMap<>();
         Map<String, INDArray> slots = new LinkedHashMap<>();
 
-        expected.put("batch_size", Nd4j.scalar((long) batchSize));
+        expected.put("batch_size", Nd4j.scalar((long) feed.batchSize()));
         INDArray[] outputs = feed.inferFirstBatch();
         for (int i = 0; i < outputs.length; i++) {
             expected.put(outputs.length == 1 ? "output" : "output/" + network.outputs().get(i), outputs[i].dup('c'));
         }
         putAll(expected, "start/", network.parameters());
-        putAll(slots, "start/", Slots.of(network));
+        try {
+            putAll(slots, "start/", Slots.of(network));
+        } catch (UnsupportedOperationException error) {
+            // DL4J can run some wrappers for which it cannot make an updater.
+            if (steps > 0) {
+                throw error;
+            }
+        }
         if (steps > 0) {
             expected.put("losses", Nd4j.createFromArray(feed.train(steps)));
             putAll(expected, "final/", network.parameters());

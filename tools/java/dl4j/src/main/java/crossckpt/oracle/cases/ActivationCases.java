@@ -17,6 +17,7 @@ import org.nd4j.linalg.activations.IActivation;
 import org.nd4j.linalg.activations.impl.ActivationELU;
 import org.nd4j.linalg.activations.impl.ActivationGELU;
 import org.nd4j.linalg.activations.impl.ActivationLReLU;
+import org.nd4j.linalg.activations.impl.ActivationReLU;
 
 /** Activations, one to a layer. Those that DL4J defines in its own way get a case each. */
 final class ActivationCases {
@@ -35,6 +36,8 @@ final class ActivationCases {
                 chain("cube", 0.5, Activation.CUBE),
                 chain("rationaltanh", 2, Activation.RATIONALTANH),
                 chain("rectifiedtanh", 2, Activation.RECTIFIEDTANH),
+                chain("thresholdedrelu", 2, Activation.THRESHOLDEDRELU),
+                chain("relu_threshold", 2, Stream.of(new ActivationReLU(null, 0.5, null))),
                 chain("gelu_precise", 2, Stream.of(new ActivationGELU(true))),
                 chain("leakyrelu_alpha", 2, Stream.of(new ActivationLReLU(0.3))),
                 chain("elu_alpha", 2, Stream.of(new ActivationELU(0.5))));

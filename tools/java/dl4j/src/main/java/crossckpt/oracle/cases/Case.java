@@ -16,7 +16,10 @@ import org.deeplearning4j.nn.api.Model;
 import org.deeplearning4j.util.ModelSerializer;
 import org.nd4j.linalg.api.ndarray.INDArray;
 import org.nd4j.linalg.dataset.DataSet;
+import org.nd4j.linalg.dataset.MultiDataSet;
 import org.nd4j.linalg.dataset.api.preprocessor.DataNormalization;
+import org.nd4j.linalg.dataset.api.preprocessor.MultiDataNormalization;
+import org.nd4j.linalg.dataset.api.preprocessor.Normalizer;
 import org.nd4j.linalg.factory.Nd4j;
 
 /** A named network with its data: trained a little, saved, restored and recorded. */
@@ -32,7 +35,8 @@ public final class Case {
     private int steps = 8;
     private boolean saveUpdater = true;
     private boolean resumesExactly = true;
-    private DataNormalization normalizer;
+    private boolean restores = true;
+    private Normalizer<?> normalizer;
     private Keep keep = Keep.TRAINING;
 
     Case(String name, Data data, Supplier<Model> model) {
@@ -67,7 +71,13 @@ public final class Case {
         return this;
     }
 
-    Case normalizer(DataNormalization unfitted) {
+    /** For a zip that DL4J saves and cannot read. The unbroken run is the one recorded. */
+    Case cannotBeRestored() {
+        restores = false;
+        return losesStateOnSaving();
+    }
+
+    Case normalizer(Normalizer<?> unfitted) {
         normalizer = unfitted;
         return this;
     }
@@ -79,10 +89,14 @@ public final class Case {
 
     public void build(Path folder) throws IOException {
         Map<String, INDArray> arrays = data.generate(new Random(name.hashCode()), steps * batchSize);
-        if (normalizer != null) {
-            normalizer.fit(new DataSet(arrays.get("x"), arrays.get("y")));
+        Network network = Network.of(model.get());
+        if (normalizer instanceof DataNormalization single) {
+            single.fit(new DataSet(arrays.get("x"), arrays.get("y")));
+        } else if (normalizer instanceof MultiDataNormalization multi) {
+            multi.fit(new MultiDataSet(network.inputs().stream().map(arrays::get).toArray(INDArray[]::new),
+                    network.outputs().stream().map(arrays::get).toArray(INDArray[]::new)));
         }
-        Feed feed = new Feed(Network.of(model.get()), arrays, batchSize, normalizer);
+        Feed feed = new Feed(network, arrays, batchSize, normalizer);
         double[] lossesBefore = feed.train(stepsBefore);
 
         Path zip = Files.createDirectories(folder).resolve("model.zip");
@@ -95,7 +109,8 @@ public final class Case {
         }
 
         Npz.write(folder.resolve("data.npz"), arrays);
-        Recording recording = Recorder.record(zip, arrays, batchSize, keep == Keep.OUTPUT ? 0 : steps);
+        int recorded = keep == Keep.OUTPUT ? 0 : steps;
+        Recording recording = restores ? Recorder.record(zip, arrays, batchSize, recorded) : Recorder.record(feed, recorded);
         if (keep == Keep.HISTORY) {
             double[] last = Arrays.copyOfRange(lossesBefore, stepsBefore - steps, stepsBefore);
             recording.expected().put("losses_before", Nd4j.createFromArray(last));

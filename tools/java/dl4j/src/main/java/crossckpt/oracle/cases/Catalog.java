@@ -10,7 +10,8 @@ public final class Catalog {
     public static List<Case> all() {
         return Stream.of(ReferenceCases.all(), UpdaterCases.all(), LossCases.all(), ActivationCases.all(),
                         ConvolutionCases.all(), PoolingCases.all(), BatchNormCases.all(), GraphCases.all(),
-                        FrozenCases.all(), OverwriteCases.all(), FileCases.all())
+                        FrozenCases.all(), OverwriteCases.all(), FileCases.all(), RecurrentCases.all(),
+                        SpatialCases.all(), VectorCases.all())
                 .flatMap(List::stream).toList();
     }
 

@@ -58,6 +58,41 @@ interface Data {
         };
     }
 
+    /** One class at each position, with the classes on axis 1. */
+    static Column oneHot(int classes, long... positions) {
+        long count = Arrays.stream(positions).reduce(1, (a, b) -> a * b);
+        return (random, rows) -> oneHot(classes).generate(random, (int) (rows * count)).reshape(rows, count, classes)
+                .permute(0, 2, 1).dup('c')
+                .reshape(LongStream.concat(LongStream.of(rows, classes), Arrays.stream(positions)).toArray());
+    }
+
+    /** Sequences in which a third of the steps, at the start, in the middle or at the end, are all zero. */
+    static Column padded(int features, int steps) {
+        return (random, rows) -> normal(features, steps).generate(random, rows)
+                .mul(each(draw -> Math.min(draw.nextInt(3), 1), 1, steps).generate(random, rows));
+    }
+
+    /** Adds one mask under each of the names: rows of 1 to `steps` real steps, followed by padding. */
+    default Data masked(int steps, String... names) {
+        return (random, rows) -> {
+            Map<String, INDArray> arrays = generate(random, rows);
+            float[][] mask = new float[rows][steps];
+            for (float[] row : mask) {
+                Arrays.fill(row, 0, 1 + random.nextInt(steps), 1);
+            }
+            Arrays.stream(names).forEach(name -> arrays.put(name, Nd4j.createFromArray(mask)));
+            return arrays;
+        };
+    }
+
+    static Column signs(long... shape) {
+        return each(random -> 2 * random.nextInt(2) - 1, shape);
+    }
+
+    static Column uniform(double low, double high, long... shape) {
+        return each(random -> low + (high - low) * random.nextInt(17) / 16, shape);
+    }
+
     /** Three spiral arms in the plane, taking turns row by row, so that every batch is balanced. */
     static Data spiral() {
         return (random, rows) -> {

@@ -5,6 +5,8 @@ import static crossckpt.oracle.cases.Parts.CLASSES;
 import static crossckpt.oracle.cases.Parts.FEATURES;
 import static crossckpt.oracle.cases.Parts.HEIGHT;
 import static crossckpt.oracle.cases.Parts.IMAGE;
+import static crossckpt.oracle.cases.Parts.SEQUENCE;
+import static crossckpt.oracle.cases.Parts.STEPS;
 import static crossckpt.oracle.cases.Parts.VECTOR;
 import static crossckpt.oracle.cases.Parts.VECTORS;
 import static crossckpt.oracle.cases.Parts.WIDTH;
@@ -12,19 +14,21 @@ import static crossckpt.oracle.cases.Parts.adam;
 import static crossckpt.oracle.cases.Parts.classifier;
 import static crossckpt.oracle.cases.Parts.conv;
 import static crossckpt.oracle.cases.Parts.dense;
+import static crossckpt.oracle.cases.Parts.eachStep;
 import static crossckpt.oracle.cases.Parts.mlp;
+import static crossckpt.oracle.cases.Parts.nesterovs;
 import static crossckpt.oracle.cases.Parts.output;
+import static crossckpt.oracle.cases.Parts.rnn;
+import static crossckpt.oracle.cases.Parts.sgd;
 import static crossckpt.oracle.cases.Parts.stack;
 
 import java.util.List;
-import org.deeplearning4j.nn.conf.CNN2DFormat;
-import org.deeplearning4j.nn.conf.inputs.InputType;
 import org.deeplearning4j.nn.conf.layers.DropoutLayer;
-import org.deeplearning4j.nn.conf.layers.LSTM;
-import org.deeplearning4j.nn.conf.layers.RnnOutputLayer;
 import org.nd4j.linalg.activations.Activation;
 import org.nd4j.linalg.api.buffer.DataType;
 import org.nd4j.linalg.dataset.api.preprocessor.ImagePreProcessingScaler;
+import org.nd4j.linalg.dataset.api.preprocessor.MultiNormalizerMinMaxScaler;
+import org.nd4j.linalg.dataset.api.preprocessor.MultiNormalizerStandardize;
 import org.nd4j.linalg.dataset.api.preprocessor.NormalizerMinMaxScaler;
 import org.nd4j.linalg.dataset.api.preprocessor.NormalizerStandardize;
 import org.nd4j.linalg.lossfunctions.impl.LossMSE;
@@ -40,6 +44,8 @@ final class FileCases {
     static List<Case> all() {
         NormalizerStandardize withLabels = new NormalizerStandardize();
         withLabels.fitLabel(true);
+        MultiNormalizerMinMaxScaler multiWithLabels = new MultiNormalizerMinMaxScaler(0, 1);
+        multiWithLabels.fitLabel(true);
         return List.of(
                 new Case("no_updater", VECTORS, () -> mlp(adam())).withoutUpdater(),
                 new Case("double", VECTORS, () -> mlp(adam().dataType(DataType.DOUBLE))),
@@ -55,13 +61,13 @@ final class FileCases {
                 new Case("dropout", VECTORS, () -> stack(adam(), VECTOR, dense(6).build(),
                         dense(4).dropOut(0.8).build(), new DropoutLayer.Builder(0.6).build(), classifier().build()))
                         .keep(Case.Keep.OUTPUT),
-                new Case("nhwc", Data.of(Data.normal(HEIGHT, WIDTH, CHANNELS), Data.oneHot(CLASSES)),
-                        () -> stack(adam(), InputType.convolutional(HEIGHT, WIDTH, CHANNELS, CNN2DFormat.NHWC),
-                                conv(3).dataFormat(CNN2DFormat.NHWC).build(), classifier().build()))
-                        .keep(Case.Keep.MODEL),
-                new Case("lstm", Data.of(Data.normal(FEATURES, 7), Data.normal(CLASSES, 7)),
-                        () -> stack(adam(), InputType.recurrent(FEATURES), new LSTM.Builder().nOut(4).build(),
-                                new RnnOutputLayer.Builder(new LossMSE()).nOut(CLASSES).build()))
-                        .keep(Case.Keep.MODEL));
+                new Case("half", VECTORS, () -> mlp(nesterovs().dataType(DataType.HALF))),
+                new Case("normalizer_sequences", Data.of(Data.scaled(4, 10, FEATURES, STEPS), Data.normal(CLASSES, STEPS)),
+                        () -> stack(sgd(), SEQUENCE, rnn(4).build(), eachStep().build()))
+                        .normalizer(new NormalizerStandardize()),
+                new Case("normalizer_multi_standardize", GraphCases.TWO_BY_TWO, GraphCases::twoByTwo)
+                        .normalizer(new MultiNormalizerStandardize()),
+                new Case("normalizer_multi_minmax", GraphCases.TWO_BY_TWO, GraphCases::twoByTwo)
+                        .normalizer(multiWithLabels));
     }
 }

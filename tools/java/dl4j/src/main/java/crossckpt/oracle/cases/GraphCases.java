@@ -31,7 +31,7 @@ import org.nd4j.linalg.lossfunctions.impl.LossMSE;
 
 /** What only a ComputationGraph has. */
 final class GraphCases {
-    private static final Data TWO_BY_TWO = Data.named("left", Data.normal(FEATURES)).and("right", Data.normal(2))
+    static final Data TWO_BY_TWO = Data.named("left", Data.normal(FEATURES)).and("right", Data.normal(2))
             .and("label", Data.oneHot(CLASSES)).and("value", Data.normal(2));
 
     private GraphCases() {}
@@ -60,7 +60,7 @@ final class GraphCases {
         });
     }
 
-    private static Model twoByTwo() {
+    static Model twoByTwo() {
         return graph(nesterovs().l2(0.05).graphBuilder()
                 .addInputs("left", "right").setInputTypes(VECTOR, InputType.feedForward(2))
                 .addLayer("from_left", dense(4).build(), "left")

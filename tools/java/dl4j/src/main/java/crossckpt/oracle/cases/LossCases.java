@@ -1,6 +1,7 @@
 package crossckpt.oracle.cases;
 
 import static crossckpt.oracle.cases.Parts.CLASSES;
+import static crossckpt.oracle.cases.Parts.CLASS_WEIGHTS;
 import static crossckpt.oracle.cases.Parts.FEATURES;
 import static crossckpt.oracle.cases.Parts.REGRESSION;
 import static crossckpt.oracle.cases.Parts.VECTOR;
@@ -16,26 +17,32 @@ import org.deeplearning4j.nn.conf.NeuralNetConfiguration;
 import org.deeplearning4j.nn.conf.layers.LossLayer;
 import org.nd4j.linalg.activations.Activation;
 import org.nd4j.linalg.api.ndarray.INDArray;
-import org.nd4j.linalg.factory.Nd4j;
 import org.nd4j.linalg.lossfunctions.ILossFunction;
 import org.nd4j.linalg.lossfunctions.impl.LossBinaryXENT;
+import org.nd4j.linalg.lossfunctions.impl.LossCosineProximity;
+import org.nd4j.linalg.lossfunctions.impl.LossHinge;
+import org.nd4j.linalg.lossfunctions.impl.LossKLD;
 import org.nd4j.linalg.lossfunctions.impl.LossL1;
 import org.nd4j.linalg.lossfunctions.impl.LossL2;
 import org.nd4j.linalg.lossfunctions.impl.LossMAE;
 import org.nd4j.linalg.lossfunctions.impl.LossMCXENT;
 import org.nd4j.linalg.lossfunctions.impl.LossMSE;
+import org.nd4j.linalg.lossfunctions.impl.LossMSLE;
 import org.nd4j.linalg.lossfunctions.impl.LossNegativeLogLikelihood;
 import org.nd4j.linalg.lossfunctions.impl.LossSparseMCXENT;
+import org.nd4j.linalg.lossfunctions.impl.LossSquaredHinge;
 
 /** Each loss, with its weights and after the activations that change its gradient. */
 final class LossCases {
     private static final Data BITS = Data.of(Data.normal(FEATURES), Data.integers(2, CLASSES));
     private static final Data INDICES = Data.of(Data.normal(FEATURES), Data.integers(CLASSES, 1));
+    private static final Data SIGNS = Data.of(Data.normal(FEATURES), Data.signs(CLASSES));
+    private static final Data POSITIVE = Data.of(Data.normal(FEATURES), Data.uniform(0.125, 0.875, CLASSES));
 
     private LossCases() {}
 
     static List<Case> all() {
-        INDArray weights = Nd4j.createFromArray(new float[][] {{0.5f, 2, 1.25f}});
+        INDArray weights = CLASS_WEIGHTS;
         return List.of(
                 loss("mse", REGRESSION, new LossMSE(), Activation.IDENTITY),
                 loss("mse_weights", REGRESSION, new LossMSE(weights), Activation.IDENTITY),
@@ -48,6 +55,12 @@ final class LossCases {
                 loss("mcxent_weights", VECTORS, new LossMCXENT(weights), Activation.SOFTMAX),
                 loss("nll", VECTORS, new LossNegativeLogLikelihood(), Activation.SOFTMAX),
                 loss("sparse_mcxent", INDICES, new LossSparseMCXENT(), Activation.SOFTMAX),
+                loss("hinge", SIGNS, new LossHinge(), Activation.IDENTITY),
+                loss("squared_hinge", SIGNS, new LossSquaredHinge(), Activation.IDENTITY),
+                loss("kld", VECTORS, new LossKLD(), Activation.SOFTMAX),
+                loss("kld_sigmoid", POSITIVE, new LossKLD(), Activation.SIGMOID),
+                loss("cosine", REGRESSION, new LossCosineProximity(), Activation.TANH),
+                loss("msle", POSITIVE, new LossMSLE(), Activation.SOFTPLUS),
                 loss("xent", BITS, new LossBinaryXENT(), Activation.SIGMOID),
                 loss("xent_weights", BITS, new LossBinaryXENT(weights), Activation.SIGMOID),
                 // Logits around -12.5 straddle the clip at 1e-5. The upper clip is where float32 itself runs out.

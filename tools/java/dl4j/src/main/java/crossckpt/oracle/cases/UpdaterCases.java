@@ -20,16 +20,24 @@ import java.util.TreeMap;
 import java.util.stream.Stream;
 import org.deeplearning4j.nn.conf.GradientNormalization;
 import org.deeplearning4j.nn.conf.NeuralNetConfiguration;
+import org.nd4j.linalg.learning.config.AMSGrad;
+import org.nd4j.linalg.learning.config.AdaDelta;
+import org.nd4j.linalg.learning.config.AdaGrad;
+import org.nd4j.linalg.learning.config.AdaMax;
 import org.nd4j.linalg.learning.config.Adam;
+import org.nd4j.linalg.learning.config.Nadam;
 import org.nd4j.linalg.learning.config.Nesterovs;
 import org.nd4j.linalg.learning.config.NoOp;
+import org.nd4j.linalg.learning.config.RmsProp;
 import org.nd4j.linalg.learning.config.Sgd;
+import org.nd4j.linalg.schedule.CycleSchedule;
 import org.nd4j.linalg.schedule.ExponentialSchedule;
 import org.nd4j.linalg.schedule.FixedSchedule;
 import org.nd4j.linalg.schedule.ISchedule;
 import org.nd4j.linalg.schedule.InverseSchedule;
 import org.nd4j.linalg.schedule.MapSchedule;
 import org.nd4j.linalg.schedule.PolySchedule;
+import org.nd4j.linalg.schedule.RampSchedule;
 import org.nd4j.linalg.schedule.ScheduleType;
 import org.nd4j.linalg.schedule.SigmoidSchedule;
 import org.nd4j.linalg.schedule.StepSchedule;
@@ -66,6 +74,7 @@ final class UpdaterCases {
                 mlpCase("schedule_map_nesterovs", settings(new Nesterovs(byIteration, 0.9))),
                 mlpCase("schedule_map_adam", settings(new Adam(byIteration))),
                 mlpCase("schedule_map_epoch", settings(new Adam(byEpoch))).steps(16, 8),
+                mlpCase("schedule_cycle", settings(new Sgd(new CycleSchedule(iteration, 0.02, 0.1, 9, 2, 0.5)))),
                 mlpCase("schedule_fixed", settings(new Adam(new FixedSchedule(0.02)))),
                 mlpCase("schedule_momentum", settings(new Nesterovs(0.02, momentum))),
                 new Case("schedule_formulas", VECTORS, () -> stack(sgd(), VECTOR,
@@ -83,6 +92,17 @@ final class UpdaterCases {
 
     private static List<Case> rules() {
         return List.of(
+                mlpCase("updater_amsgrad", settings(new AMSGrad(0.02, 0.8, 0.5, 1e-3))),
+                mlpCase("updater_adamax", settings(new AdaMax(0.02, 0.8, 0.9, 1e-3))),
+                mlpCase("updater_nadam", settings(new Nadam(0.01, 0.8, 0.9, 1e-3))),
+                new Case("schedule_ramp", VECTORS, () -> mlp(settings(new Adam(new RampSchedule(
+                        new FixedSchedule(0.02), 9))))).cannotBeRestored(),
+                mlpCase("updater_adagrad", settings(new AdaGrad(0.05, 1e-2))),
+                mlpCase("updater_adagrad_unsaved", settings(new AdaGrad(0.05, 1e-2))).withoutUpdater(),
+                mlpCase("updater_adadelta", settings(new AdaDelta(0.8, 1e-3)).l2(0.05)),
+                mlpCase("updater_adadelta_decay", settings(new AdaDelta(0.8, 1e-3)).weightDecay(0.01, false)),
+                mlpCase("updater_rmsprop", settings(new RmsProp(0.01, 0.8, 1e-2))),
+                mlpCase("updater_rmsprop_unsaved", settings(new RmsProp(0.01, 0.8, 1e-2))).withoutUpdater(),
                 new Case("updater_per_layer", VECTORS, () -> stack(adam(), VECTOR,
                         dense(6).build(),
                         dense(4).updater(new Adam(0.02, 0.8, 0.99, 1e-3)).build(),
