@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
@@ -12,6 +13,7 @@ from typing_extensions import Unpack
 from crossckpt import arch, formats, overrides
 from crossckpt.arch.evidence import checked_against_source
 from crossckpt.arch.fit import fit
+from crossckpt.containers.text import read_text
 from crossckpt.core.atomic import recovered
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import MismatchError, UnreadableError, UsageError
@@ -19,6 +21,7 @@ from crossckpt.core.exchange import Hints
 from crossckpt.renames import parse_renames, with_renames
 
 PathLike = str | os.PathLike[str]
+_FOR_PYTORCH = ("select", "optimizer_file", "param_order", "schedule")
 
 
 class SourceOptions(TypedDict, total=False):
@@ -31,6 +34,11 @@ class SourceOptions(TypedDict, total=False):
     optimizer: str | None
     lr: float | None
     rename: Mapping[str, str] | Sequence[str] | None
+    select: str | Sequence[str] | None
+    optimizer_file: PathLike | None
+    param_order: Sequence[str] | PathLike | None
+    schedule: str | None
+    clip_norm: float | None
 
 
 def load(source: PathLike, **options: Unpack[SourceOptions]) -> Checkpoint:
@@ -62,6 +70,15 @@ def _read(
     if shape and min(shape) < 1:
         raise UsageError(f"--input-shape: expected positive sizes, without the batch axis, found {list(shape)}.")
     hints = Hints(spec, None, shape, optimizer, release, parse_renames(options.get("rename")))
+    hints = _with_pytorch_hints(hints, options)
+    flags = [key.replace("_", "-") for key in _FOR_PYTORCH if getattr(hints, key)]
+    if source_format.name == "safetensors" and (flags or spec):
+        # PyTorch's reader takes the file too, and knows about wrappers, ties and optimizers.
+        source_format = formats.named("pytorch")[0]
+    if flags and must_rename and source_format.name != "pytorch":
+        raise UsageError(
+            f"{path}: --{flags[0]} is for PyTorch's files, and this is {source_format.name}. Leave it out."
+        )
     checkpoint = _with_network(path, source_format, hints, must_rename)
     if shape:
         checkpoint = overrides.with_example_shape(checkpoint, shape)
@@ -69,7 +86,34 @@ def _read(
         checkpoint = overrides.with_loss(checkpoint, loss)
     if optimizer:
         checkpoint = overrides.with_optimizer(checkpoint, optimizer, rate)
-    return checkpoint if rate is None else overrides.with_rate(checkpoint, rate)
+    checkpoint = checkpoint if rate is None else overrides.with_rate(checkpoint, rate)
+    limit = options.get("clip_norm")
+    return checkpoint if limit is None else overrides.with_clip_norm(checkpoint, limit)
+
+
+def _with_pytorch_hints(hints: Hints, options: SourceOptions) -> Hints:
+    select, optimizer_file, order = (
+        options.get("select") or (),
+        options.get("optimizer_file"),
+        options.get("param_order"),
+    )
+    return dataclasses.replace(
+        hints,
+        select=tuple(name for text in ([select] if isinstance(select, str) else select) for name in text.split(",")),
+        optimizer_file=Path(optimizer_file) if optimizer_file else None,
+        param_order=None if order is None else _names_in_order(order),
+        schedule=options.get("schedule"),
+    )
+
+
+def _names_in_order(given: Sequence[str] | PathLike) -> tuple[str, ...]:
+    """Names, or a text of them, or a file with one: a JSON list will do."""
+    if not isinstance(given, str | os.PathLike):
+        return tuple(given)
+    text = read_text(Path(given)) if os.path.exists(given) else os.fspath(given)
+    if not (names := re.findall(r"[^\s,\[\]\"']+", text or "")):
+        raise UsageError(f"--param-order: expected names with commas between them, or a text file of names: {given!r}.")
+    return tuple(names)
 
 
 def _with_network(path: Path, source_format: formats.Format, hints: Hints, must_rename: bool) -> Checkpoint:

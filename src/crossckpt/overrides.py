@@ -14,7 +14,7 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
-from crossckpt.core.optimizer import Adam, AmsGrad, Group, Momentum, Optimizer
+from crossckpt.core.optimizer import Adam, AmsGrad, ClipNorm, Group, Momentum, Optimizer
 from crossckpt.core.output_kinds import output_kind
 from crossckpt.core.schedules import Constant
 from crossckpt.core.shapes import ShapeError, agree, position
@@ -141,6 +141,23 @@ def with_rate(checkpoint: Checkpoint, rate: float) -> Checkpoint:
     finding = Finding("approximated", "learning rate", f"--lr {rate:g} replaces the source's rates and schedules")
     groups = tuple(replace(group, schedule=schedule) for group in before.groups)
     return _changed(checkpoint, [finding], optimizer=replace(before, groups=groups))
+
+
+def with_clip_norm(checkpoint: Checkpoint, limit: float) -> Checkpoint:
+    """Clips as torch.nn.utils.clip_grad_norm_ does, over all that trains. At 0 nothing is clipped."""
+    if not (math.isfinite(limit) and limit >= 0):
+        raise UsageError(f"--clip-norm: expected a finite number that is not negative, found {limit}.")
+    before = checkpoint.optimizer
+    if before is None:
+        raise UsageError("--clip-norm needs an optimizer, and the source has none that was read. Pass --optimizer too.")
+    findings = [each for each in checkpoint.findings if (each.kind, each.subject) != ("assumed", "clipping")]
+    match before.clipping:
+        case (ClipNorm(parameters=names, limit=own),) if own == limit and set(names) >= set(checkpoint.trainable):
+            return checkpoint
+        case (_, *_):
+            findings.append(Finding("approximated", "clipping", f"--clip-norm {limit:g} replaces the source's own"))
+    clipping = (ClipNorm(checkpoint.trainable, float(limit), 1e-6),) if limit else ()
+    return dataclasses.replace(checkpoint, optimizer=replace(before, clipping=clipping), findings=tuple(findings))
 
 
 def with_fresh_optimizer(checkpoint: Checkpoint) -> Checkpoint:

@@ -45,6 +45,25 @@ _SOURCE_OPTIONS = [
         callback=_if_given,
         help="Rename a tensor, or all with this prefix: fc.=head. or module.= Repeatable.",
     ),
+    click.option("--clip-norm", type=float, metavar="LIMIT", help="Clip the joint norm of the gradients. 0: do not."),
+    click.option(
+        "--select",
+        metavar="KEY",
+        multiple=True,
+        callback=_if_given,
+        help="PyTorch: which of a file's models, optimizers or schedulers, or which child of its model. Repeatable.",
+    ),
+    click.option("--optimizer-file", type=PATH, help="PyTorch: the optimizer's state dict, where it is saved apart."),
+    click.option(
+        "--param-order",
+        metavar="A,B,C",
+        help="PyTorch: the parameters' names as the optimizer lists them, or a file of them.",
+    ),
+    click.option(
+        "--schedule",
+        metavar="SPEC",
+        help="PyTorch: what a LambdaLR computes (linear,warmup=100,steps=5000), or per=step or per=epoch.",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too."),
 ]
 

@@ -1,7 +1,6 @@
 import argparse
 import collections
 import contextlib
-import json
 import os
 import pickle
 import zipfile
@@ -87,16 +86,16 @@ def test_nothing_in_the_file_runs_and_what_is_skipped_is_reported(tmp_path, cont
     checkpoint = crossckpt.load(tmp_path / "in.pt")
     assert (list(checkpoint.tensors), checkpoint.epoch, checkpoint.iteration) == (["w"], 4, 9)
     assert findings_of(checkpoint) == [("dropped", "hook, args, loop, rng, log")]
+    assert ".mkdir, argparse.Namespace" in checkpoint.findings[0].detail
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
     ("saved", "found"),
     [
-        (nn.Linear(2, 3), "a pickled torch.nn.modules.linear.Linear"),
-        ({"model": nn.Linear(2, 3), "loss": torch.ones(())}, "model: a pickled"),
+        (argparse.Namespace(), "a pickled argparse.Namespace"),
+        ({"model": argparse.Namespace(), "loss": torch.ones(())}, "model: a pickled"),
         (torch.ones(2), "a tensor"),
-        ({"g": {"w": torch.ones(2)}, "d": {"w": torch.ones(2)}}, r"several \(g, d\)"),
         ({"w": torch.ones(2, dtype=torch.complex64)}, "Complex"),
         ({"w": torch.eye(2).to_sparse()}, "sparse"),
     ],
@@ -182,27 +181,3 @@ def test_a_description_that_is_newer_damaged_or_outdated_is_not_used(sound_files
         load(crossckpt=saved["crossckpt"] | {"description": []})
     other = load(model=nn.Linear(4, 2).state_dict(), optimizer=None)
     assert (other.network, findings_of(other)) == (None, [("dropped", "crossckpt")])
-
-
-REFUSED = ("sb3_", "mnist_cnn_optimizer")
-
-
-def test_public_checkpoints_are_read_or_cleanly_refused(corpus, tmp_path):
-    for entry in json.loads((corpus / "pytorch" / "files.json").read_text()):
-        path = corpus / "pytorch" / entry["file"]
-        if path.name.startswith(REFUSED):
-            with pytest.raises(UnsupportedError, match="expected"):
-                crossckpt.load(path)
-            continue
-        checkpoint = crossckpt.load(path)
-        assert len(checkpoint.tensors) + len(checkpoint.aliases) == entry["n_tensors"]
-        if not entry["loads_with_weights_only"] or not zipfile.is_zipfile(path):
-            continue
-        crossckpt.save(checkpoint, tmp_path / "m.pt", force=True)
-        source, back = torch.load(path, map_location="cpu"), torch.load(tmp_path / "m.pt")
-        torch.testing.assert_close(back["model"], source["model"], rtol=0, atol=0)
-        for old, new in zip(source["optimizer"]["param_groups"], back["optimizer"]["param_groups"], strict=True):
-            assert {key: new[key] for key in old if key != "params"} | {"params": old["params"]} == old
-            for old_id, new_id in zip(old["params"], new["params"], strict=True):
-                for key, value in source["optimizer"]["state"].get(old_id, {}).items():
-                    assert (back["optimizer"]["state"][new_id][key] == value).all()

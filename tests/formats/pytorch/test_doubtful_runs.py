@@ -41,7 +41,7 @@ def test_a_listed_parameter_that_was_never_updated_stays_frozen(tmp_path):
 
 
 def test_an_optimizer_that_cannot_be_read_is_not_replaced_unasked(tmp_path):
-    *_, options = saved_run(tmp_path, torch.optim.RMSprop)
+    *_, options = saved_run(tmp_path, torch.optim.Rprop)
     with pytest.raises(crossckpt.UsageError, match="--optimizer"):
         crossckpt.Trainer(tmp_path / "run.pt", **options)
     crossckpt.convert(tmp_path / "run.pt", tmp_path / "run.crossckpt", **options)

@@ -1,6 +1,5 @@
 """Writes what `torch.save` would, one tensor at a time, using only what `weights_only=True` accepts."""
 
-import math
 import pickle
 import struct
 import zipfile
@@ -9,7 +8,7 @@ from typing import BinaryIO
 
 from crossckpt.core.tensor import Tensor, raw_bytes
 from crossckpt.formats.pytorch.container import LOCAL_HEADER_SIZE
-from crossckpt.formats.pytorch.stored import STORAGE_CLASSES
+from crossckpt.formats.pytorch.stored import STORAGE_CLASSES, Tally, row_major_strides
 from crossckpt.formats.pytorch.unpickler import AttributedDict
 
 # As in torch.save, so that torch.load(mmap=True) gives aligned tensors.
@@ -60,6 +59,8 @@ def _pickled(value: object, keys: dict[Tensor, str]) -> bytes:
             return each_of(*value) + pickle.TUPLE
         case list():
             return pickle.EMPTY_LIST + each_of(*value) + pickle.APPENDS
+        case Tally():
+            return _global("collections", "Counter") + each_of(dict(value)) + pickle.TUPLE + pickle.REDUCE
         case Mapping():
             items = each_of(*(part for item in value.items() for part in item)) + pickle.SETITEMS
             if not isinstance(value, AttributedDict):
@@ -83,8 +84,7 @@ def _pickled_tensor(tensor: Tensor, keys: dict[Tensor, str]) -> bytes:
         version, dtype = "v3", _global("torch", tensor.dtype)
         storage = _global("torch.storage", "UntypedStorage") + values(key, "cpu", tensor.nbytes)
     reference = pickle.MARK + values("storage") + storage + pickle.TUPLE + pickle.BINPERSID
-    strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
-    arguments = reference + values(0, tensor.shape, strides, False, AttributedDict()) + dtype
+    arguments = reference + values(0, tensor.shape, row_major_strides(tensor.shape), False, AttributedDict()) + dtype
     callee = _global("torch._utils", f"_rebuild_tensor_{version}")
     return callee + pickle.MARK + arguments + pickle.TUPLE + pickle.REDUCE
 

@@ -20,6 +20,7 @@ _DECAY_SPLITS: tuple[Callable[[str, Shape], bool], ...] = (
     lambda name, shape: len(shape) >= 2,
     lambda name, shape: "bias" not in name,
     lambda name, shape: "bias" not in name and not _NORM.search(name),
+    lambda name, shape: "bias" not in name and (len(shape) >= 2 or not _NORM.search(name)),
 )
 
 
@@ -168,7 +169,7 @@ def _by_shapes_alone(groups: Sequence[Positions], shapes: Mapping[str, Shape]) -
     if wanted[None] and (len(left) != wanted[None] or len(stateless_settings) > 1):
         alike.append(left)
     if alike:
-        raise UnassignableError(f"it is ambiguous: not in the model's order, and cannot tell {alike[0][:4]} apart")
+        raise UnassignableError(f"it is ambiguous: only shapes can place its state, and {alike[0][:4]} are alike")
     return tuple(
         tuple(left.pop(0) if shape is None else candidates[shape][0] for shape in group.shapes) for group in groups
     )

@@ -1,29 +1,93 @@
 """The two containers of `torch.save`: a zip, and the older run of pickles followed by raw storages."""
 
+import contextlib
 import functools
 import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
-from crossckpt.core.errors import UnreadableError, UnsupportedError
-from crossckpt.core.files import Buffer, first_bytes, map_file, zip_names
+from crossckpt.core.errors import UnreadableError
+from crossckpt.core.files import first_bytes, map_file, zip_names
 from crossckpt.formats.pytorch.stored import Storage, rebuild
 from crossckpt.formats.pytorch.unpickler import DamageError, Placeholder, unpickle
 
 LOCAL_HEADER_SIZE = 30
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_MOST_PICKLE_BYTES = 1 << 30
+MOST_PICKLE_BYTES = 1 << 30
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
-_SAVE_STATE_DICTS = 'Load it in PyTorch and save {"model": model.state_dict(), "optimizer": optimizer.state_dict()}.'
-_OTHER_ARCHIVES = {
-    "constants.pkl": f"a TorchScript archive. {_SAVE_STATE_DICTS}",
-    "archive_format": f"a torch.export archive. {_SAVE_STATE_DICTS}",
-    "policy.pth": "a Stable-Baselines3 archive. Unzip it and convert policy.pth for the weights.",
-}
+
+
+class _Window(io.RawIOBase):
+    """A stream over mapped bytes, which BytesIO would copy."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            raise OSError("before the start")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        part = self._data[self._position :][: None if size is None or size < 0 else size]
+        self._position += len(part)
+        return bytes(part)
+
+
+class Zip:
+    """A zip's entries, mapped. An entry's checksum is verified when it is first loaded."""
+
+    def __init__(self, path: Path, data: memoryview) -> None:
+        self.path, self._data = path, data
+        try:
+            with zipfile.ZipFile(_Window(data)) as archive:
+                self.entries = {entry.filename: entry for entry in archive.infolist()}
+        except _ZIP_ERRORS as error:
+            raise DamageError(f"expected a zip directory at the end of its {len(data)} bytes, found none") from error
+
+    def find(self, name: str) -> str | None:
+        """The entry of this name, at the top or in the one folder that torch wraps everything in."""
+        return next((each for each in self.entries if name in (each, each.partition("/")[2])), None)
+
+    def loader(self, name: str) -> Callable[[], bytes | memoryview]:
+        return _loader(self.path, self._data, self.entries[name])
+
+    def read(self, name: str, most: int) -> bytes:
+        if name not in self.entries or self.entries[name].file_size > most:
+            raise DamageError(f"expected an entry {name!r} of at most {most} bytes, found none")
+        return bytes(self.loader(name)())
+
+    def unpickled(self) -> object:
+        pickle_name = next((name for name in self.entries if name.rpartition("/")[2] == "data.pkl"), "data.pkl")
+        folder, storages = pickle_name.removesuffix("data.pkl"), _Storages()
+        saved = unpickle(io.BytesIO(self.read(pickle_name, MOST_PICKLE_BYTES)), rebuild, storages.refer)
+        for key, storage in storages.items():
+            self.fill(storage, f"{folder}data/{key}")
+        return saved
+
+    def fill(self, storage: Storage, name: str) -> None:
+        entry = self.entries.get(name)
+        if entry is None or entry.file_size < storage.nbytes:
+            found = entry.file_size if entry else "no such entry"
+            raise DamageError(f"expected {storage.nbytes} bytes in the entry {name!r}, found {found}")
+        storage.load, storage.big_endian = self.loader(name), self._is_big_endian
+
+    @functools.cached_property
+    def _is_big_endian(self) -> bool:
+        name = self.find("byteorder")
+        return name is not None and self.entries[name].file_size == 3 and self.read(name, 3) == b"big"
 
 
 def is_torch_file(path: Path) -> bool:
@@ -32,19 +96,24 @@ def is_torch_file(path: Path) -> bool:
         return _is_legacy(start)
     # torch.save puts the pickle first, which identifies a file that has lost its directory.
     first_entry = start[LOCAL_HEADER_SIZE:][: int.from_bytes(start[26:28], "little")]
-    names = {name.rpartition("/")[2] for name in zip_names(path)}
-    return first_entry.endswith(b"/data.pkl") or not names.isdisjoint({"data.pkl", *_OTHER_ARCHIVES})
+    return first_entry.endswith(b"/data.pkl") or any(name.rpartition("/")[2] == "data.pkl" for name in zip_names(path))
 
 
-def load(path: Path) -> object:
-    """The saved object. Tensors stay on disk, and a zip entry's checksum is verified when it is first loaded."""
-    data = map_file(path)
-    try:
+def load(path: Path, part: bytes | memoryview | None = None) -> object:
+    """The object saved in the file, or in this part of it. Tensors stay on disk."""
+    data = memoryview(map_file(path) if part is None else part)
+    with blaming(path):
         if data[:2] == b"PK":
-            return _load_zip(path, data)
-        if _is_legacy(data[:32]):
+            return Zip(path, data).unpickled()
+        if _is_legacy(bytes(data[:32])):
             return _load_legacy(data)
-        raise DamageError(f"expected a file from torch.save, found one that starts with {data[:12]!r}")
+        raise DamageError(f"expected a file from torch.save, found one that starts with {bytes(data[:12])!r}")
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except DamageError as error:
         raise damaged(path, str(error)) from error
 
@@ -69,8 +138,8 @@ class _Storages(dict[str, Storage]):
         raise DamageError("expected a reference to a storage, found something else")
 
 
-def _load_legacy(data: Buffer) -> object:
-    storages, stream = _Storages(), cast(IO[bytes], data)
+def _load_legacy(data: memoryview) -> object:
+    storages, stream = _Storages(), cast(IO[bytes], _Window(data))
     *_, saved, keys = (unpickle(stream, rebuild, storages.refer) for _ in range(5))
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys) or set(keys) != set(storages):
         raise DamageError(f"expected the keys of {len(storages)} storages after the pickle, found others")
@@ -81,45 +150,20 @@ def _load_legacy(data: Buffer) -> object:
             raise DamageError(f"expected storage {storage.key!r} to end at byte {end}, found {len(data)} bytes")
         if (count := int.from_bytes(data[position:start], "little")) != storage.count:
             raise DamageError(f"expected {storage.count} elements in storage {storage.key!r}, found {count}")
-        storage.load = memoryview(data)[start:end].toreadonly
+        storage.load = data[start:end].toreadonly
         position = end
     return saved
 
 
-def _load_zip(path: Path, data: Buffer) -> object:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entries = {entry.filename: entry for entry in archive.infolist()}
-    except _ZIP_ERRORS as error:
-        raise DamageError(f"expected a zip directory at the end of its {len(data)} bytes, found none") from error
-    for name in entries:
-        if other := _OTHER_ARCHIVES.get(name.rpartition("/")[2]):
-            raise UnsupportedError(f"{path}: expected a file from torch.save, found {other}")
-    pickle_name = next((name for name in entries if name.rpartition("/")[2] == "data.pkl"), None)
-    if pickle_name is None or entries[pickle_name].file_size > _MOST_PICKLE_BYTES:
-        raise DamageError(f"expected an entry data.pkl of at most {_MOST_PICKLE_BYTES} bytes, found none")
-    folder, storages = pickle_name.removesuffix("data.pkl"), _Storages()
-    saved = unpickle(io.BytesIO(_loader(path, data, entries[pickle_name])()), rebuild, storages.refer)
-    byte_order = entries.get(f"{folder}byteorder")
-    big_endian = byte_order is not None and byte_order.file_size == 3 and _loader(path, data, byte_order)() == b"big"
-    for key, storage in storages.items():
-        entry = entries.get(f"{folder}data/{key}")
-        if entry is None or entry.file_size < storage.nbytes:
-            found = entry.file_size if entry else "no such entry"
-            raise DamageError(f"expected {storage.nbytes} bytes in the entry {f'data/{key}'!r}, found {found}")
-        storage.load, storage.big_endian = _loader(path, data, entry), big_endian
-    return saved
-
-
-def _loader(path: Path, data: Buffer, entry: zipfile.ZipInfo) -> Callable[[], bytes | memoryview]:
+def _loader(path: Path, data: memoryview, entry: zipfile.ZipInfo) -> Callable[[], bytes | memoryview]:
     place = f"the entry {entry.filename!r}"
-    header = data[entry.header_offset : entry.header_offset + LOCAL_HEADER_SIZE]
+    header = bytes(data[entry.header_offset : entry.header_offset + LOCAL_HEADER_SIZE])
     if len(header) != LOCAL_HEADER_SIZE or not header.startswith(b"PK\x03\x04"):
         raise DamageError(f"expected {place} at byte {entry.header_offset}, found other bytes")
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise DamageError(f"expected {place} to be stored or deflated, found method {entry.compress_type}")
     start = entry.header_offset + LOCAL_HEADER_SIZE + sum(struct.unpack("<HH", header[26:]))
-    packed = memoryview(data)[start : start + entry.compress_size]
+    packed = data[start : start + entry.compress_size]
 
     def verified(content: bytes | memoryview) -> bytes | memoryview:
         # torch.serialization.set_crc32_options(False) leaves the checksum at 0.

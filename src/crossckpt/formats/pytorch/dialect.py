@@ -1,17 +1,44 @@
 """How a PyTorch file spelled things, kept in `Origin.settings` so that its owner's code can load it again."""
 
 import contextlib
+import hashlib
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from crossckpt.core.checkpoint import Origin
 from crossckpt.core.exchange import Renames
+from crossckpt.core.optimizer import Optimizer
 from crossckpt.formats.pytorch.stored import plain
 
 FORMAT = "pytorch"
+# A group's entry in a file that has both a hook and a scheduler: where each of the two stood when it was written.
+SCHEDULER_MARK = "crossckpt_written_at"
 _WRAPPERS = ("module.", "_orig_mod.")
+
+
+class SavedScheduler(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A scheduler's state as it was read, when the run's counter of this `unit` stood `at`.
+
+    groups: the range of optimizer groups that it drives. Without a unit, it goes back unchanged.
+    """
+
+    key: str
+    state: dict[str, Any]
+    groups: tuple[int, int] = (0, 0)
+    unit: Literal["iteration", "epoch"] | None = None
+    at: int = 0
+
+
+class Home(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The other entries of a Lightning checkpoint, or the JSON files of a Trainer folder, as at these counters."""
+
+    kind: Literal["lightning", "trainer"]
+    entries: dict[str, Any]
+    iteration: int = 0
+    epoch: int = 0
+    weights_file: str = ""
 
 
 class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -21,6 +48,8 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
     metadata: the state dict's module versions.
     groups: each optimizer group's own entries, without its parameters.
     names_parameters: the groups had `param_names`.
+    optimizers: how many of the groups each optimizer had.
+    schedules: a digest of the groups' schedules as they were read, which shows whether the schedulers still give them.
     """
 
     prefix: str = ""
@@ -28,6 +57,11 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
     metadata: dict[str, Any] = {}
     groups: list[dict[str, Any]] = []
     names_parameters: bool = False
+    optimizers: list[int] = []
+    schedulers: list[SavedScheduler] = []
+    schedules: str = ""
+    scalers: dict[str, Any] = {}
+    home: Home | None = None
 
     @classmethod
     def of(cls, origin: Origin) -> "Dialect":
@@ -71,9 +105,21 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
         return remembered if remembered.keys() == set(names) else {name: self.prefix + name for name in names}
 
 
-def wrapper_prefix(keys: Collection[str], expected: Iterable[str]) -> str:
-    """The wrappers that all keys start with, unless the model itself has a child called `module`."""
+def schedule_digest(optimizer: Optimizer) -> str:
+    schedules = msgspec.to_builtins([group.schedule for group in optimizer.groups])
+    return hashlib.sha256(msgspec.json.encode(schedules)).hexdigest()[:16]
+
+
+def wrapper_prefix(keys: Collection[str], expected: Iterable[str], *, any_attribute: bool = False) -> str:
+    """The wrappers that all keys start with, unless the model itself has a child called `module`.
+
+    With `any_attribute`, so is whatever stands before all the expected names, as a LightningModule's `model.` does.
+    """
     prefix, names = "", set(expected)
+    first = next(iter(keys), "")
+    for end in (at + 1 for at, letter in enumerate(first) if letter == "." and any_attribute and first not in names):
+        if all(key.startswith(first[:end]) and unwrapped(key, first[:end]) in names for key in keys):
+            return first[:end]
     while names.isdisjoint(unwrapped(key, prefix) for key in keys):
         wrapper = next((each for each in _WRAPPERS if all(key.startswith(prefix + each) for key in keys)), None)
         if wrapper is None:

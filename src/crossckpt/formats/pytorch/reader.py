@@ -1,136 +1,126 @@
-"""Reads a `torch.save` file without importing torch or running anything in it."""
+"""Reads a PyTorch run, in any of its layouts, without importing torch or running anything in it."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.description import Training
 from crossckpt.core.errors import MismatchError
-from crossckpt.core.exchange import Architecture, Hints
+from crossckpt.core.exchange import Hints
 from crossckpt.core.files import first_bytes
 from crossckpt.core.findings import Finding
-from crossckpt.core.network import Network
-from crossckpt.formats.pytorch import container
-from crossckpt.formats.pytorch.assignment import UnassignableError, assign
+from crossckpt.formats.pytorch import container, layouts
+from crossckpt.formats.pytorch.carried import packed_entries
+from crossckpt.formats.pytorch.children import only_child
 from crossckpt.formats.pytorch.contents import Contents, find_contents, listed
-from crossckpt.formats.pytorch.counters import all_steps, settle_counters
-from crossckpt.formats.pytorch.dialect import FORMAT, Dialect, plain_entries, unwrapped, wrapper_prefix
+from crossckpt.formats.pytorch.dialect import (
+    FORMAT,
+    SCHEDULER_MARK,
+    Dialect,
+    plain_entries,
+    schedule_digest,
+    unwrapped,
+    wrapper_prefix,
+)
 from crossckpt.formats.pytorch.embedded import Embedded, digest, read_embedded, restored
-from crossckpt.formats.pytorch.optimizer_reader import OptimizerState, SavedGroup, read_optimizer, saved_groups
-from crossckpt.formats.pytorch.rules import UnknownRuleError, has_hook
+from crossckpt.formats.pytorch.layouts.source import Source
+from crossckpt.formats.pytorch.optimizer_reader import SavedGroup, saved_groups
+from crossckpt.formats.pytorch.outlines import outline_of_architecture, outline_of_embedded, under_old_names
+from crossckpt.formats.pytorch.rules import has_hook
+from crossckpt.formats.pytorch.run_reader import Model, read_run
 from crossckpt.formats.pytorch.script import is_generated
 from crossckpt.formats.pytorch.stock import HOOK_KEYS
 from crossckpt.formats.pytorch.stored import StoredTensor
-from crossckpt.formats.pytorch.unpickler import DamageError
-from crossckpt.formats.pytorch.weights import Outline, Weights, sort_weights
+from crossckpt.formats.pytorch.weights import Weights, sort_weights
+
+# What a Lightning file or a Trainer folder leaves open, and the description in a written one settles.
+_SETTLED_BY_DESCRIPTION = ("clipping", "accumulation", "learning rate", "data order")
 
 
 def recognizes(path: Path) -> bool:
-    return container.is_torch_file(path)
+    return layouts.recognizes(path)
 
 
 def read(path: Path, hints: Hints) -> Checkpoint:
-    contents = find_contents(container.load(path), path)
-    embedded = None if contents.embedded is None else read_embedded(contents.embedded, path)
+    source, beside = layouts.open_with_optimizer(path, hints.optimizer_file)
     try:
-        return _read(contents, embedded, hints)
-    except DamageError as error:
-        raise container.damaged(path, str(error)) from error
+        with container.blaming(path):
+            contents = find_contents(source.saved, beside, path, hints.select)
+            embedded = None if contents.embedded is None else read_embedded(contents.embedded, path)
+            if contents.child:
+                whole = _read(source, contents, embedded, dataclasses.replace(hints, arch=None, architecture=None))
+                return only_child(whole, contents.child)
+            checkpoint = _read(source, contents, embedded, hints)
     except MismatchError as error:
         raise MismatchError(f"{path}: {error}", error.mismatches) from error
+    if not contents.optimizers and path.is_file() and (other := layouts.optimizer_beside(path)):
+        detail = f"not read, since it may be from another step; --optimizer-file {listed([other.name])} reads it"
+        findings = (*checkpoint.findings, Finding("assumed", "optimizer file", detail))
+        return dataclasses.replace(checkpoint, findings=findings)
+    return checkpoint
 
 
-def _read(contents: Contents, embedded: Embedded | None, hints: Hints) -> Checkpoint:
-    given = _outline_of_architecture(hints.architecture) if hints.architecture else None
-    described = _outline_of_embedded(embedded) if embedded else None
-    prefix = wrapper_prefix(contents.weights, [name for each in (given, described) if each for name in each.names])
+def _read(source: Source, contents: Contents, embedded: Embedded | None, hints: Hints) -> Checkpoint:
+    given = outline_of_architecture(hints.architecture) if hints.architecture else None
+    described = outline_of_embedded(embedded) if embedded else None
+    expected = [name for each in (given, described) if each for name in each.names]
+    is_lightning = source.home is not None and source.home.kind == "lightning"
+    prefix = wrapper_prefix(contents.weights, expected, any_attribute=is_lightning or embedded is not None)
     stored = _without_wrappers(contents.weights, prefix)
-    findings = list(contents.findings)
-    if given and hints.renames.rules:
-        renames = Dialect(prefix, list(contents.weights)).taking(hints.renames)[0]
-        given = _under_old_names(given, {renames(name): name for name in stored})
-    if described and not described.fits(stored):
+    name_of = dict(zip(contents.weights, stored, strict=True))
+    findings = [*source.findings, *contents.findings]
+    renames = Dialect(prefix, list(contents.weights)).taking(hints.renames)[0]
+    old_names = {renames(name): name for name in stored} if hints.renames.rules else {}
+    if given and old_names:
+        given = under_old_names(given, old_names)
+    if described and not described.fits(described.completed(stored)):
         detail = "it describes other tensors than the file now holds, so its network and loss are not used"
         findings.append(Finding("dropped", "crossckpt", detail))
         embedded = described = None
-    outline = given if given and given.fits(stored) else described
-    weights = sort_weights(stored, outline)
+    outline = given if given and given.fits(given.completed(stored)) else described
+    stored = outline.completed(stored) if outline else stored
+    buffers = None if contents.buffers is None else frozenset(name_of.get(key, key) for key in contents.buffers)
+    weights = sort_weights(stored, outline, buffers)
     written = embedded.description.training if embedded else None
 
-    groups: list[SavedGroup] = []
-    if contents.optimizer is not None:
-        names = {key: weights.aliases.get(name, name) for key, name in zip(contents.weights, stored, strict=True)}
-        names |= {name: weights.aliases.get(name, name) for name in stored}
-        groups = saved_groups(contents.optimizer, lambda key: names.get(key, unwrapped(key, prefix)))
-    keeps_order = contents.metadata is not None or embedded is not None
-    state = _optimizer_state(groups, weights, outline, keeps_order, hints.optimizer, written)
-    entries = [group.entries for group in groups] if state.optimizer else []
-    counters = settle_counters(contents, entries, state.optimizer.steps if state.optimizer else {}, written)
-    # The script, if it is named, says itself what is frozen now.
-    frozen = _frozen(state, weights, None if hints.architecture and _generated_script(hints.arch) else written)
-    all_frozen = frozen | (outline.frozen if outline else frozenset())
-    findings += [*state.findings, *counters.findings]
-    has_stepped = not written or counters.iteration != written.iteration
-    if has_stepped and (idle := _never_updated(state, all_frozen, outline)):
-        detail = "in the optimizer but never updated, so taken as frozen; requires_grad=False in --arch confirms it"
-        findings.append(Finding("assumed", listed(idle), f"{detail}. If just unfrozen, save again after one step"))
-        frozen, all_frozen = frozen.union(idle), all_frozen.union(idle)
-    if not embedded:
-        findings += _untraced_script(hints.arch)
+    def parameter_of(key: str) -> str:
+        name = name_of.get(key) or (key if key in stored else old_names.get(key, unwrapped(key, prefix)))
+        return weights.aliases.get(name, name)
 
-    optimizer = state.optimizer
-    if optimizer:
-        optimizer = replace(optimizer, steps=all_steps(state, counters.iteration, all_frozen, written))
+    saved = {key: _as_driven(each, contents) for key, each in contents.optimizers.items()}
+    groups = {key: saved_groups(each, parameter_of) for key, each in saved.items()}
+    model = Model(
+        weights,
+        outline,
+        keeps_order=contents.metadata is not None or embedded is not None,
+        frozen=frozenset(name for name in weights.parameters if stored[name].is_frozen and buffers is not None),
+        param_order=hints.param_order and list(map(parameter_of, hints.param_order)),
+    )
+    has_script = bool(hints.architecture and _generated_script(hints.arch))
+    run = read_run(source, contents, groups, model, hints, written, has_script=has_script)
+    findings += [*run.findings, *(() if embedded else _untraced_script(hints.arch))]
+    dialect = _dialect(contents, prefix, weights, groups if run.optimizer else {})
+    schedules = schedule_digest(run.optimizer) if run.optimizer and run.schedulers else ""
     checkpoint = Checkpoint(
         tensors=weights.tensors,
         aliases=weights.aliases,
         buffers=weights.buffers,
-        frozen=frozen,
-        optimizer=optimizer,
-        slots=state.slots,
-        iteration=counters.iteration,
-        epoch=counters.epoch,
-        origin=_dialect(contents, prefix, weights, groups if optimizer else []).origin(),
+        frozen=run.frozen,
+        optimizer=run.optimizer,
+        slots=run.slots,
+        iteration=run.iteration,
+        epoch=run.epoch,
+        run=source.run,
+        origin=replace(dialect, schedulers=run.schedulers, schedules=schedules, home=source.home).origin(),
         findings=tuple(findings),
     )
-    return _with_embedded(checkpoint, embedded, hints) if embedded else checkpoint
-
-
-def _with_gradient(network: Network) -> frozenset[str]:
-    nodes = network.leading_to((output.name for output in network.outputs), by_gradient=True)
-    return frozenset(name for node in nodes for name in node.tensors.values())
-
-
-def _outline_of_architecture(architecture: Architecture) -> Outline:
-    specs = {name: spec for name, spec in architecture.tensors.items() if name not in architecture.aliases}
-    buffers = frozenset(name for name, spec in specs.items() if spec.is_buffer)
-    shapes, used = {name: spec.shape for name, spec in specs.items()}, _with_gradient(architecture.network)
-    return Outline(shapes, architecture.aliases, buffers, architecture.frozen, used)
-
-
-def _under_old_names(outline: Outline, names: Mapping[str, str]) -> Outline:
-    """--arch goes by the names that --rename gives, and the file by its own."""
-
-    def old(name: str) -> str:
-        return names.get(name, name)
-
-    return Outline(
-        {old(name): shape for name, shape in outline.shapes.items()},
-        {old(alias): old(name) for alias, name in outline.aliases.items()},
-        frozenset(map(old, outline.buffers)),
-        frozenset(map(old, outline.frozen)),
-        None if outline.used is None else frozenset(map(old, outline.used)),
-    )
-
-
-def _outline_of_embedded(embedded: Embedded) -> Outline:
-    description = embedded.description
-    used = _with_gradient(description.network) if description.network else None
-    buffers, frozen = frozenset(description.buffers), frozenset(description.training.frozen)
-    return Outline(embedded.shapes, description.aliases, buffers, frozen, used)
+    if embedded is None:
+        return checkpoint
+    return _with_embedded(_with_what_was_written(checkpoint, embedded, hints), embedded, hints)
 
 
 def _without_wrappers(weights: Mapping[str, StoredTensor], prefix: str) -> dict[str, StoredTensor]:
@@ -139,45 +129,19 @@ def _without_wrappers(weights: Mapping[str, StoredTensor], prefix: str) -> dict[
     return stored if len(stored) == len(weights) else {key.removeprefix(prefix): each for key, each in weights.items()}
 
 
-def _optimizer_state(
-    groups: Sequence[SavedGroup],
-    weights: Weights,
-    outline: Outline | None,
-    keeps_order: bool,
-    chosen: str | None,
-    written: Training | None,
-) -> OptimizerState:
-    if not groups:
-        return OptimizerState()
-    # The optimizer saw the order of the model that was saved, which the class in --arch need not share.
-    orders = [weights.parameters]
-    if outline and not keeps_order:
-        orders.append(tuple(name for name in outline.shapes if name not in outline.buffers))
-    shapes = {name: weights.tensors[name].shape for name in weights.parameters}
-    frozen = outline.frozen if outline else frozenset()
-    described = written.optimizer if written else None
-    try:
-        return read_optimizer(groups, lambda positions: assign(positions, shapes, orders, frozen), chosen, described)
-    except UnknownRuleError as error:
-        problem = str(error)
-    except UnassignableError as error:
-        problem = f"{error}. Build it from named_parameters(), or mark frozen layers in --arch"
-    return OptimizerState(findings=(Finding("dropped", "optimizer", f"its rule and state are not read: {problem}"),))
-
-
-def _frozen(state: OptimizerState, weights: Weights, written: Training | None) -> frozenset[str]:
-    was_frozen = frozenset(written.frozen if written else ()).intersection(weights.parameters)
-    if state.optimizer is None:
-        return was_frozen
-    before = written.optimizer.steps if written and written.optimizer else {}
-    thawed = {name for name in state.slots if state.optimizer.steps.get(name, 1) > before.get(name, 0)}
-    return was_frozen - thawed | frozenset(weights.parameters).difference(state.optimizer.group_by_parameter())
-
-
-def _never_updated(state: OptimizerState, frozen: frozenset[str], outline: Outline | None) -> list[str]:
-    """Parameters that a gradient can reach and that got none while others did. Only freezing explains that."""
-    used = outline.used if outline else None
-    return [name for name in state.stateless if state.slots and name not in frozen and (used is None or name in used)]
+def _as_driven(optimizer: dict[Any, Any], contents: Contents) -> dict[Any, Any]:
+    """A file written with both a hook and a scheduler goes on under one of them. The other's entries are then stale."""
+    match optimizer["param_groups"]:
+        case [dict(first), *others] if isinstance(mark := first.get(SCHEDULER_MARK), list) and len(mark) == 2:
+            written_count, written_iteration = mark
+            moved = any(each.get("last_epoch") != written_count for each in contents.schedulers.values())
+            stale = {SCHEDULER_MARK, *(HOOK_KEYS if moved and first.get("iteration") == written_iteration else ())}
+            groups = [
+                {key: value for key, value in group.items() if key not in stale} if isinstance(group, dict) else group
+                for group in (first, *others)
+            ]
+            return optimizer | {"param_groups": groups}
+    return optimizer
 
 
 def _generated_script(arch: str | None) -> Path | None:
@@ -191,7 +155,8 @@ def _untraced_script(arch: str | None) -> Iterator[Finding]:
         yield Finding("dropped", script.name, f"{detail} in your own to carry them, or pass --loss")
 
 
-def _dialect(contents: Contents, prefix: str, weights: Weights, groups: Sequence[SavedGroup]) -> Dialect:
+def _dialect(contents: Contents, prefix: str, weights: Weights, saved: Mapping[str, Sequence[SavedGroup]]) -> Dialect:
+    groups = [group for each in saved.values() for group in each]
     keys, entries = list(contents.weights), [group.entries for group in groups]
     derived = HOOK_KEYS if has_hook(entries) else frozenset()
     return Dialect(
@@ -200,6 +165,45 @@ def _dialect(contents: Contents, prefix: str, weights: Weights, groups: Sequence
         metadata=plain_entries(contents.metadata),
         groups=[{key: value for key, value in each.items() if key not in derived} for each in entries],
         names_parameters=any(group.names for group in groups),
+        optimizers=[len(each) for each in saved.values()],
+        scalers=packed_entries(contents.scalers)[0],
+    )
+
+
+def _with_what_was_written(checkpoint: Checkpoint, embedded: Embedded, hints: Hints) -> Checkpoint:
+    """Restores what the file's own entries cannot say, for as long as they agree with its description."""
+    training, optimizer = embedded.description.training, checkpoint.optimizer
+    own, before = Dialect.of(checkpoint.origin), Dialect.of(embedded.description.origin)
+    if (
+        not optimizer
+        or not training.optimizer
+        or hints.schedule
+        or len(optimizer.groups) != len(training.optimizer.groups)
+    ):
+        return checkpoint
+    pairs = list(zip(optimizer.groups, training.optimizer.groups, strict=True))
+    now = checkpoint.iteration, checkpoint.epoch if own.home is None else training.epoch
+    if own.home and checkpoint.iteration != training.iteration:
+        return checkpoint
+    if not all(
+        a.parameters == b.parameters and math.isclose(a.schedule.rate(*now), b.schedule.rate(*now)) for a, b in pairs
+    ):
+        return checkpoint
+    # A hook that follows the schedule makes the scheduler beside it stale, so the one that was first read is kept.
+    is_hooked = not own.schedulers and all(a.schedule == b.schedule for a, b in pairs)
+    if not is_hooked and not (own.schedulers and before.schedulers) and own.home is None:
+        return checkpoint
+    groups = tuple(replace(a, schedule=b.schedule) for a, b in pairs)
+    optimizer = replace(
+        optimizer, groups=groups, clipping=training.optimizer.clipping if own.home else optimizer.clipping
+    )
+    dialect = replace(own, schedulers=before.schedulers, schedules=before.schedules, home=own.home or before.home)
+    return dataclasses.replace(
+        checkpoint,
+        optimizer=optimizer,
+        epoch=now[1],
+        origin=replace(dialect.origin(), departures=embedded.description.origin.departures if own.home else ()),
+        findings=tuple(each for each in checkpoint.findings if each.subject not in _SETTLED_BY_DESCRIPTION),
     )
 
 

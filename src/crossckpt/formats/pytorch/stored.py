@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 import numpy as np
 
-from crossckpt.core.tensor import Array, DType, Tensor, item_size, numpy_dtype
+from crossckpt.core.tensor import Array, DType, Tensor, item_size, numpy_dtype, raw_bytes
 from crossckpt.formats.pytorch.unpickler import AttributedDict, DamageError, Placeholder
 
 STORAGE_CLASSES: dict[DType, str] = {
@@ -44,13 +44,20 @@ class Storage:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A view of a storage. Equal views are one tied tensor."""
+    """A view of a storage. Equal views are one tied tensor. is_frozen: it is a Parameter that takes no gradient."""
 
     storage: Storage
     dtype: DType
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_frozen: bool = field(default=False, compare=False)
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "StoredTensor":
+        """A tensor from elsewhere than a pickle."""
+        storage = Storage("", "UntypedStorage", tensor.nbytes, lambda: raw_bytes(tensor.numpy()))
+        return cls(storage, tensor.dtype, 0, tensor.shape, row_major_strides(tensor.shape))
 
     def lazy(self) -> Tensor:
         return Tensor(self.shape, self.dtype, self._load)
@@ -64,6 +71,14 @@ class StoredTensor:
         return (words.byteswap() if self.storage.big_endian else words).view(numpy_dtype(self.dtype))
 
 
+class Tally(dict[Any, Any]):
+    """A collections.Counter, as MultiStepLR keeps its milestones."""
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def rebuild(name: str, arguments: tuple[Any, ...]) -> object:
     """What a call in the pickle stands for."""
     match name, arguments:
@@ -73,12 +88,16 @@ def rebuild(name: str, arguments: tuple[Any, ...]) -> object:
             return AttributedDict((key, value) for key, value in pairs if isinstance(key, str | int))
         case "collections.defaultdict", _:
             return {}
+        case "collections.Counter", (dict(counts),):
+            return Tally(counts)
+        case "torch.torch_version.TorchVersion", (str(version),):
+            return version
         case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2", (Storage() as storage, *view):
-            return _tensor(storage, _DTYPES.get(storage.class_name, storage.class_name), view[:3], view[5:])
+            return view_of(storage, _DTYPES.get(storage.class_name, storage.class_name), view[:3], view[5:])
         case "torch._utils._rebuild_tensor_v3", (Storage() as storage, *view):
-            return _tensor(storage, view[5].name.removeprefix("torch."), view[:3], view[6:])
-        case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state", (tensor, *_):
-            return tensor
+            return view_of(storage, view[5].name.removeprefix("torch."), view[:3], view[6:])
+        case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state", (tensor, trains, *_):
+            return replace(tensor, is_frozen=trains is False) if isinstance(tensor, StoredTensor) else tensor
         case "_codecs.encode", (str(text), "latin1"):
             return text.encode("latin1")
         case "numpy.core.multiarray.scalar" | "numpy._core.multiarray.scalar", (Placeholder() as dtype, content):
@@ -122,6 +141,22 @@ def plain(value: object) -> Any:
     return copy(value, 0)
 
 
+def placeholder_names(value: object) -> list[str]:
+    """The classes and functions that a value's pickle names, none of which was imported or called."""
+    names: dict[str, None] = {}
+    seen, waiting = set(), [value]
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, Placeholder):
+            names[each.name] = None
+            waiting += [each.state, each.entries, each.arguments]
+        elif isinstance(each, dict | list | tuple):
+            waiting += reversed(each.values() if isinstance(each, dict) else each)
+    return [name for name in names if "." in name]
+
+
 def kind_of(value: object) -> str:
     if isinstance(value, Placeholder):
         return f"a pickled {value.name[:80]}"
@@ -132,7 +167,8 @@ def kind_of(value: object) -> str:
     return "a dict" if isinstance(value, dict) else f"a {type(value).__name__}"
 
 
-def _tensor(storage: Storage, dtype: Any, view: list[Any], flags: list[Any]) -> object:
+def view_of(storage: Storage, dtype: Any, view: list[Any], flags: list[Any]) -> object:
+    """`view` is the offset, the shape and the strides, as the file states them."""
     if dtype not in get_args(DType):
         return Placeholder(f"tensor of {dtype}")
     if any(flags):

@@ -5,7 +5,7 @@ It walks the opcodes itself, because the standard unpickler allocates whatever s
 
 import pickletools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 _LITERALS = frozenset({
@@ -14,7 +14,7 @@ _LITERALS = frozenset({
     "BINBYTES8", "BYTEARRAY8",
 })  # fmt: skip
 _EMPTY: dict[str, Callable[[], object]] = {
-    "EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple, "EMPTY_SET": lambda: Placeholder("set"),
+    "EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple, "EMPTY_SET": lambda: Placeholder("set", ([],)),
 }  # fmt: skip
 _MOST_INTEGER_BITS = 128
 
@@ -25,11 +25,12 @@ class DamageError(ValueError):
 
 @dataclass(eq=False)
 class Placeholder:
-    """Stands for a class, a function or an object that was not rebuilt."""
+    """Stands for a class, a function or an object that was not rebuilt. A subclass of dict has `entries`."""
 
     name: str
     arguments: tuple[object, ...] = ()
     state: object = None
+    entries: dict[Any, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -81,8 +82,9 @@ class _Machine:
                 _set_items(self.stack[-1], items)
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self._pop(1) if opcode == "APPEND" else self._pop_to_mark()
-                if not isinstance(self.stack[-1], Placeholder):
-                    self.stack[-1].extend(items)
+                target = self.stack[-1].arguments[0] if opcode == "ADDITEMS" else self.stack[-1]
+                if not isinstance(target, Placeholder):
+                    target.extend(items)
             case "BUILD":
                 state = self.stack.pop()
                 if isinstance(self.stack[-1], Placeholder | AttributedDict):
@@ -141,10 +143,10 @@ class _Machine:
 
 
 def _set_items(target: object, items: list[Any]) -> object:
-    if isinstance(target, dict):
-        for key, value in zip(items[::2], items[1::2], strict=True):
-            # Hashing a deeply nested tuple can take forever or overflow the C stack.
-            target[key if isinstance(key, str | int | float | None) else Placeholder("key")] = value
-    elif not isinstance(target, Placeholder):
+    entries = target.entries if isinstance(target, Placeholder) else target
+    if not isinstance(entries, dict):
         raise TypeError("not a dict")
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        # Hashing a deeply nested tuple can take forever or overflow the C stack.
+        entries[Placeholder("tuple") if isinstance(key, tuple) else key] = value
     return target

@@ -23,6 +23,11 @@ class Outline:
     def names(self) -> set[str]:
         return {*self.shapes, *self.aliases}
 
+    def completed(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """safetensors keeps one name of a tied tensor, which need not be the first."""
+        firsts = {name: stored[alias] for alias, name in self.aliases.items() if alias in stored and name not in stored}
+        return {**stored, **firsts}
+
     def fits(self, stored: Mapping[str, StoredTensor]) -> bool:
         shapes = {name: self.shapes.get(self.aliases.get(name, name)) for name in stored}
         return stored.keys() >= self.shapes.keys() and all(stored[name].shape == shapes[name] for name in stored)
@@ -38,7 +43,9 @@ class Weights:
     parameters: tuple[str, ...]
 
 
-def sort_weights(stored: Mapping[str, StoredTensor], outline: Outline | None) -> Weights:
+def sort_weights(
+    stored: Mapping[str, StoredTensor], outline: Outline | None, known_buffers: frozenset[str] | None
+) -> Weights:
     if outline is None:
         first_names: dict[StoredTensor, str] = {}
         firsts = {name: first_names.setdefault(each, name) for name, each in stored.items() if 0 not in each.shape}
@@ -48,7 +55,8 @@ def sort_weights(stored: Mapping[str, StoredTensor], outline: Outline | None) ->
         aliases = {name: first for name, first in ties if name not in stored or _same(stored[name], stored[first])}
     tensors = {name: each.lazy() for name, each in stored.items() if name not in aliases}
     guessed = (name for name, each in tensors.items() if name.rpartition(".")[2] in _BUFFER_ROLES or not each.is_float)
-    buffers = outline.buffers if outline else frozenset(guessed)
+    stated = outline.buffers if outline else known_buffers
+    buffers = frozenset(guessed) if stated is None else stated.intersection(tensors)
     in_order = dict.fromkeys(aliases.get(name, name) for name in stored)
     return Weights(tensors, aliases, buffers, tuple(name for name in in_order if name not in buffers))
 

@@ -1,8 +1,11 @@
-"""Writes `m.pt` and, where there is a network, the script `m.py` that trains it on. Never imports torch."""
+"""Writes `m.pt` with its script `m.py`, a Lightning checkpoint or a Trainer folder. Never imports torch."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from crossckpt.core.atomic import Companion, FileOutput
 from crossckpt.core.checkpoint import Checkpoint
@@ -11,41 +14,101 @@ from crossckpt.core.errors import UsageError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding, dropout_findings
 from crossckpt.formats.pytorch import archive
+from crossckpt.formats.pytorch.carried import unpacked
 from crossckpt.formats.pytorch.contents import EMBEDDED_KEY, listed
-from crossckpt.formats.pytorch.dialect import FORMAT, Dialect
+from crossckpt.formats.pytorch.dialect import FORMAT, SCHEDULER_MARK, Dialect
 from crossckpt.formats.pytorch.embedded import VERSION, Embedded, digest
+from crossckpt.formats.pytorch.layouts.lightning_writer import lightning_entries
+from crossckpt.formats.pytorch.layouts.trainer_writer import plan_folder
 from crossckpt.formats.pytorch.optimizer_writer import optimizer_state_dict
+from crossckpt.formats.pytorch.own_optimizers import (
+    at_present_rates,
+    scheduler_states,
+    schedulers_suffice,
+    unhooked_findings,
+)
 from crossckpt.formats.pytorch.placement import Placement, place
 from crossckpt.formats.pytorch.script import is_generated
+from crossckpt.formats.pytorch.script.findings import loop_findings
 from crossckpt.formats.pytorch.script.module import script_text
-from crossckpt.formats.pytorch.stock import HOOK_SETTINGS, StockOptimizer, stock_optimizer
+from crossckpt.formats.pytorch.stock import StockOptimizer, stock_optimizer
 from crossckpt.formats.pytorch.unpickler import AttributedDict
 
 
 def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
-    if release is not None:
-        raise UsageError(f"--to pytorch@{release}: every release reads the same file. Leave out @{release}.")
-    if path.suffix.lower() == ".py":
-        raise UsageError(f"{path}: that is the name of the script beside the checkpoint. End the name in .pt.")
-    network = checkpoint.network
-    placement = place(checkpoint, network) if network else Placement(checkpoint, {}, None)
-    placed, dialect = placement.checkpoint, Dialect.of(checkpoint.origin)
+    dialect = Dialect.of(checkpoint.origin)
+    layout, network = _layout(path, release, dialect), checkpoint.network
+    has_layers = network is not None and not network.exported
+    placement = place(checkpoint, network) if network and has_layers else Placement(checkpoint, {}, None)
+    placed = placement.checkpoint
     keys = dialect.stored_keys([*placed.tensors, *placed.aliases])
-    stock = _stock(placed, placed.iteration, placed.epoch)
-    script = script_text(placement, _stock(placed, 0, 0), keys, dialect.prefix, path).encode() if network else None
-
-    saved: dict[str, object] = {"model": _state_dict(placed, keys, dialect)}
-    if stock:
-        saved["optimizer"] = optimizer_state_dict(placed, stock, dialect, keys)
+    script = None
+    if has_layers and layout == "plain":
+        script = script_text(placement, _stock(placed, 0, 0), keys, dialect.prefix, path).encode()
     shapes = {name: tensor.shape for name, tensor in placed.tensors.items()}
     embedded = to_plain(
         Embedded(VERSION, describe(placed), shapes, placement.source, digest(script) if script else None)
     )
-    saved |= {"epoch": placed.epoch, "iteration": placed.iteration, EMBEDDED_KEY: embedded}
-
+    stock = _stock(placed, placed.iteration, placed.epoch)
+    in_loop = list(loop_findings(placed, stock, has_script=script is not None))
+    if layout == "trainer":
+        folder = plan_folder(placed, dialect, keys, embedded, path)
+        return dataclasses.replace(folder, findings=(*folder.findings, *in_loop))
+    weights = _state_dict(placed, keys, dialect)
+    if layout == "lightning":
+        saved, findings = lightning_entries(placed, dialect, keys)
+        saved["state_dict"] = weights
+        if placed.normalizer:
+            findings.append(Finding("dropped", "normalizer", "Lightning has no place for it; m.py beside a .pt has"))
+    else:
+        saved, findings = _training_entries(placed, dialect, keys, has_script=script is not None)
+        saved = {"model": weights, **saved, "epoch": placed.epoch, "iteration": placed.iteration}
+    saved[EMBEDDED_KEY] = embedded
     companions = [Companion(path.with_suffix(".py"), script, is_generated)] if script else []
-    findings = (*_network_findings(placement), *(_optimizer_findings(stock, network is not None) if stock else ()))
-    return WritePlan(findings, FileOutput(path, lambda stream: archive.save(saved, stream), companions))
+    findings = [*(_network_findings(placement) if script else ()), *findings, *in_loop]
+    return WritePlan(tuple(findings), FileOutput(path, lambda stream: archive.save(saved, stream), companions))
+
+
+def _layout(path: Path, release: str | None, dialect: Dialect) -> str:
+    if release not in (None, "lightning", "trainer"):
+        raise UsageError(
+            f"--to pytorch@{release}: expected @lightning or @trainer. Every release reads the same file, so for a "
+            "plain one leave out the @."
+        )
+    if path.suffix.lower() == ".py":
+        raise UsageError(f"{path}: that is the name of the script beside the checkpoint. End the name in .pt.")
+    if not path.suffix and dialect.home and dialect.home.kind == "trainer":
+        return release or "trainer"
+    return release or ("lightning" if path.suffix.lower() == ".ckpt" else "plain")
+
+
+def _training_entries(
+    checkpoint: Checkpoint, dialect: Dialect, keys: Mapping[str, str], *, has_script: bool
+) -> tuple[dict[str, Any], list[Finding]]:
+    optimizer, schedulers = checkpoint.optimizer, {}
+    if optimizer and len(dialect.optimizers) == len(dialect.schedulers) == 1 and schedulers_suffice(optimizer, dialect):
+        ((key, state),) = scheduler_states(checkpoint, dialect).items()
+        schedulers = {key if key.isidentifier() else "scheduler": state}
+        if not has_script:
+            optimizer = replace(optimizer, groups=at_present_rates(checkpoint, optimizer.groups))
+    stock = _stock(dataclasses.replace(checkpoint, optimizer=optimizer), checkpoint.iteration, checkpoint.epoch)
+    if stock is None:
+        return {}, []
+    saved = optimizer_state_dict(checkpoint, stock, dialect, keys)
+    if schedulers and stock.hook_keys:
+        # The script's hook follows the schedule, and the user's own optimizer and scheduler can do so instead.
+        for group, own in zip(saved["param_groups"], dialect.groups, strict=False):
+            group.update({key: value for key, value in own.items() if key not in group})
+        saved["param_groups"][0][SCHEDULER_MARK] = [state.get("last_epoch"), checkpoint.iteration]
+    findings = list(_optimizer_findings(stock, has_script, checkpoint.network is None))
+    if dialect.schedulers and not schedulers:
+        detail = "left out, since it no longer gives the optimizer's rates"
+        findings.append(Finding("dropped", listed(each.key for each in dialect.schedulers), detail))
+    if len(dialect.optimizers) > 1:
+        findings.append(
+            Finding("interface", "optimizer", f"one optimizer has the groups of all {len(dialect.optimizers)}")
+        )
+    return {**unpacked(dialect.scalers), "optimizer": saved, **schedulers}, findings
 
 
 def _stock(checkpoint: Checkpoint, iteration: int, epoch: int) -> StockOptimizer | None:
@@ -81,11 +144,9 @@ def _network_findings(placement: Placement) -> Iterator[Finding]:
         )
 
 
-def _optimizer_findings(stock: StockOptimizer, has_script: bool) -> Iterator[Finding]:
+def _optimizer_findings(stock: StockOptimizer, has_script: bool, lacks_network: bool) -> Iterator[Finding]:
     if not has_script:
-        if lost := dict.fromkeys(meaning for key, meaning in HOOK_SETTINGS.items() if key in stock.hook_keys):
-            detail = f"torch.optim.{stock.class_name} alone will not apply {', '.join(lost)}"
-            yield Finding("approximated", "optimizer", f"{detail}. Pass --arch to get a script whose optimizer does")
+        yield from unhooked_findings(stock, ". Pass --arch to get a script whose optimizer does" * lacks_network)
         return
     if "epoch" in stock.hook_keys:
         detail = "the rate changes by epoch, which an optimizer cannot see: call next_epoch(optimizer) after each pass"
