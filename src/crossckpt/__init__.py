@@ -2,7 +2,7 @@
 
 from crossckpt import recipes
 from crossckpt._version import __version__
-from crossckpt.api import ConvertResult, TrainResult, ValidationResult, convert, resume_train, validate
+from crossckpt.api import ConvertResult, TrainResult, ValidationResult, convert, edit, resume_train, validate
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import (
     CrossckptError,
@@ -16,6 +16,7 @@ from crossckpt.core.errors import (
 )
 from crossckpt.core.findings import Finding
 from crossckpt.core.tensor import Tensor
+from crossckpt.editing.editor import Editor
 from crossckpt.loading import load
 from crossckpt.saving import SaveResult, save
 from crossckpt.train.callbacks import Callback
@@ -29,6 +30,7 @@ __all__ = [
     "ConvertResult",
     "CrossckptError",
     "DivergedError",
+    "Editor",
     "Epoch",
     "Evaluation",
     "Finding",
@@ -46,6 +48,7 @@ __all__ = [
     "ValidationResult",
     "__version__",
     "convert",
+    "edit",
     "load",
     "recipes",
     "resume_train",

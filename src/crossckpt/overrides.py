@@ -65,7 +65,7 @@ def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
     family = re.sub(r"[-_]with[-_]logits$", "", name, flags=re.IGNORECASE)
     template = _look_up("--loss", family, conventions_of(checkpoint.origin.format).losses)
     network, before = checkpoint.require_network("--loss"), checkpoint.objective
-    losses = tuple(_loss_on(network, output.name, template, family != name) for output in network.outputs)
+    losses = tuple(loss_on(network, output.name, template, family != name) for output in network.outputs)
     if settings:
         shapes = network.shapes()
         losses = tuple(with_settings(each, settings, shapes[network.node_of(each.output).name]) for each in losses)
@@ -166,7 +166,8 @@ def with_fresh_optimizer(checkpoint: Checkpoint) -> Checkpoint:
     return dataclasses.replace(checkpoint, optimizer=optimizer, slots={}, iteration=0)
 
 
-def _loss_on(network: Network, output: str, template: Loss, takes_logits: bool) -> Loss:
+def loss_on(network: Network, output: str, template: Loss, takes_logits: bool) -> Loss:
+    """The template on this output, reading it as what the network gives there."""
     loss, last = replace(template, output=output), network.node_of(output).layer
     shape = network.shapes()[network.node_of(output).name]
     if loss.kind == "cross_entropy" and len(shape) > 1:

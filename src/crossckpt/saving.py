@@ -10,7 +10,7 @@ import numpy as np
 
 from crossckpt import formats
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.errors import UnsupportedError
+from crossckpt.core.errors import CrossckptError, UnsupportedError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding, require_exact
 from crossckpt.core.tensor import Array, Tensor
@@ -59,12 +59,30 @@ def save_after(
 
 def plan_save(checkpoint: Checkpoint, path: Path, target_format: str | None) -> tuple[str, WritePlan]:
     target, release = formats.named(target_format) if target_format else (formats.of_target(path), None)
+    try:
+        return target.name, plan_for(target, checkpoint, path, release)
+    except UnsupportedError as error:
+        others = (each for each in formats.FORMATS if each.writes and each is not target)
+        working = [f"{each.name} ({each.suffixes[0]})" for each in others if _can_hold(each, checkpoint, path)]
+        raise UnsupportedError(f"{error}\nTargets that would work: {', '.join(working) or 'none'}.") from None
+
+
+def plan_for(target: formats.Format, checkpoint: Checkpoint, path: Path, release: str | None = None) -> WritePlan:
     if checkpoint.network and checkpoint.network.exported and target.name in ("dl4j", "djl", "nntrainer"):
         raise UnsupportedError(
             f"{path}: {target.name} needs a network of layers, and this one is an ONNX graph. Write a bundle, a .pt or "
             f"an .onnx, or rewrite what has no layer:\n{checkpoint.network.exported[0].reason}"
         )
-    return target.name, target.writer().plan(checkpoint, path, release)
+    return target.writer().plan(checkpoint, path, release)
+
+
+def _can_hold(target: formats.Format, checkpoint: Checkpoint, path: Path) -> bool:
+    """A plan writes nothing, and one for a folder that is not there meets no file of the user's."""
+    try:
+        plan_for(target, checkpoint, path / f"model-0000{target.suffixes[0]}")
+    except CrossckptError:
+        return False
+    return True
 
 
 def _watched(checkpoint: Checkpoint, not_finite: dict[str, None]) -> Checkpoint:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
+from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UsageError
 from crossckpt.loading import PathLike, SourceOptions, load_with_format
 from crossckpt.saving import SaveResult, save_after
@@ -29,6 +30,19 @@ def convert(
 ) -> ConvertResult:
     """Read one format and write another. With `strict`, anything short of exact raises UnsupportedError."""
     checkpoint, source_format = load_with_format(source, options)
+    return save_converted(checkpoint, source, source_format, destination, target_format, strict=strict, force=force)
+
+
+def save_converted(
+    checkpoint: Checkpoint,
+    source: PathLike,
+    source_format: str,
+    destination: PathLike,
+    target_format: str | None,
+    *,
+    strict: bool,
+    force: bool,
+) -> ConvertResult:
     if os.path.realpath(destination) == os.path.realpath(source):
         raise UsageError(f"{destination} is the source itself. Choose another destination.")
     saved = save_after(checkpoint.findings, checkpoint, Path(destination), target_format, strict=strict, force=force)

@@ -22,7 +22,10 @@ def convert(source: Path, destination: Path, as_json: bool, **settings: Any) -> 
 
     The suffix of DST picks the format, and .crossckpt is the neutral bundle.
     """
-    result = api.convert(source, destination, **settings)
+    report(api.convert(source, destination, **settings), as_json=as_json)
+
+
+def report(result: api.ConvertResult, *, as_json: bool, is_edited: bool = False) -> None:
     render.findings(result.findings)
     for warning in result.warnings:
         render.say(f"warning: {warning}", warning=True)
@@ -30,7 +33,7 @@ def convert(source: Path, destination: Path, as_json: bool, **settings: Any) -> 
         render.json_object(dataclasses.asdict(result))
         return
     count = len(result.findings)
-    verdict = f"with {count} finding{'s' * (count > 1)}" if count else "exactly"
-    render.say(f"Converted {result.source_format} to {result.target_format} {verdict}:")
+    verdict = f"with {count} finding{'s' * (count > 1)}" if count else "with no findings" if is_edited else "exactly"
+    render.say(f"{'Edited' if is_edited else 'Converted'} {result.source_format} to {result.target_format} {verdict}:")
     for path in result.files:
         render.say(f"  {path}")
