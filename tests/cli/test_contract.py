@@ -59,7 +59,7 @@ def test_inspect_prints_every_tensor_for_people(cli):
         (["inspect", ZIP, "--from", "bundle"], 3, "unreadable"),
         (["resume-train", ZIP, "--data", "missing.npz", "--out", "m.crossckpt"], 3, "unreadable"),
         (["convert", ZIP, "m.onnx", "--strict"], 4, "unsupported"),
-        (["convert", ZIP, "m.zip"], 4, "unsupported"),
+        (["convert", ZIP, "m.onnx", "--strict"], 4, "unsupported"),
     ],
 )
 def test_a_failure_has_its_code_and_one_json_object(arguments, code, kind, cli, tmp_path, monkeypatch):

@@ -37,12 +37,12 @@ class Format:
 # Sources are tried in this order, so a format without a signature goes last.
 FORMATS = (
     Format("bundle", (".crossckpt",), reads=True, writes=True),
-    Format("dl4j", (".zip",), reads=True, has_conventions=True),
-    Format("pytorch", (".pt", ".pth"), reads=True, writes=True, reads_with_architecture=True),
+    Format("dl4j", (".zip",), reads=True, writes=True, has_conventions=True),
+    Format("pytorch", (".pt", ".pth", ".ckpt"), reads=True, writes=True, reads_with_architecture=True),
+    Format("safetensors", (".safetensors",), reads=True, writes=True),
     Format("djl", (".params",), reads=True, writes=True, has_conventions=True),
     Format("nntrainer", (".bin",), reads=True, writes=True, has_conventions=True, reads_with_architecture=True),
     Format("onnx", (".onnx",), writes=True),
-    Format("safetensors", (".safetensors",), writes=True),
 )
 
 

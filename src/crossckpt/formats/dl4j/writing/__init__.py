@@ -1,0 +1,1 @@
+"""A Checkpoint as DL4J's configuration and flat vectors."""
