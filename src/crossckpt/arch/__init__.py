@@ -10,13 +10,14 @@ from crossckpt import formats
 from crossckpt.arch.mlp import mlp_architecture
 from crossckpt.containers.text import read_text
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.errors import CrossckptError, MismatchError, UnreadableError, UsageError
+from crossckpt.core.errors import CrossckptError, MismatchError, UnreadableError, UnsupportedError, UsageError
 from crossckpt.core.exchange import Architecture, Hints
 from crossckpt.core.layers import TensorSpec
 from crossckpt.formats.djl.records import dialect_of
 
 _CHOICES = (
-    "mlp:2,10,1, a .yaml, an nntrainer .ini, DJL's printed block in a text file, file.py:callable or a checkpoint"
+    "mlp:2,10,1, a .yaml, an nntrainer .ini, DJL's printed block in a text file, file.py:callable, "
+    "hf:FOLDER or a checkpoint"
 )
 
 
@@ -34,6 +35,10 @@ def resolve(spec: str, input_shape: tuple[int, ...] | None, source: Checkpoint |
     recorded_shape = dialect.row_shape if dialect else None
     if re.match(r"\s*mlp\s*:", spec, re.IGNORECASE):
         return mlp_architecture(spec, input_shape, recorded_shape)
+    if spec.startswith("hf:"):
+        from crossckpt.arch.exported import hugging_face  # Imports torch.
+
+        return hugging_face.load_architecture(spec, input_shape)
     if is_torch_module(spec):
         return _of_module(spec, input_shape, recorded_shape)
     if is_nntrainer_ini(spec):
@@ -64,6 +69,10 @@ def _of_module(spec: str, input_shape: tuple[int, ...] | None, recorded_shape: t
 
     try:
         return load_architecture(spec, input_shape or recorded_shape)
+    except UnsupportedError as refusal:
+        from crossckpt.arch import exported
+
+        return exported.load_architecture(spec, input_shape or recorded_shape, refusal)
     except MismatchError:
         if recorded_shape and not input_shape:
             # On its own input, the module can be compared with the file tensor by tensor.

@@ -1,20 +1,22 @@
 """What a network's values are by construction, which decides how a cross entropy must read them."""
 
-from typing import Literal
-
 from crossckpt.core import layers
+from crossckpt.core.layers.exported import OutputKind
 from crossckpt.core.network import Network
-
-# "distribution" sums to 1 over the classes; "probability" only lies within [0, 1].
-OutputKind = Literal["distribution", "log_distribution", "probability", "unbounded"]
 
 _REARRANGING = (layers.Flatten, layers.Permute, layers.Reshape, layers.Select, layers.StopGradient)
 
 
 def output_kind(network: Network, output: str) -> OutputKind:
     kinds: dict[str, OutputKind] = {}
+    graphs = {node.name: node.layer for node in network.nodes if isinstance(node.layer, layers.Exported)}
     for node in network.leading_to([output]):
-        kinds[node.name] = _kind_after(node.layer, {kinds.get(name, "unbounded") for name in node.inputs})
+        if isinstance(node.layer, layers.Exported):
+            kinds[node.name] = node.layer.outputs[0].kind
+        elif isinstance(node.layer, layers.FurtherOutput):
+            kinds[node.name] = graphs[node.inputs[0]].outputs[node.layer.index].kind
+        else:
+            kinds[node.name] = _kind_after(node.layer, {kinds.get(name, "unbounded") for name in node.inputs})
     return kinds[network.node_of(output).name]
 
 

@@ -1,8 +1,13 @@
 """A whole ONNX graph as one layer, for a network outside the vocabulary."""
 
+from typing import Literal
+
 from crossckpt.core.layers.base import BaseLayer, TensorSpec
 from crossckpt.core.record import Count, Record, Size
 from crossckpt.core.shapes import Shape, ShapeError, agree, show
+
+# "distribution" sums to 1 over the classes; "probability" only lies within [0, 1].
+OutputKind = Literal["distribution", "log_distribution", "probability", "unbounded"]
 
 
 class Port(Record, frozen=True):
@@ -10,11 +15,13 @@ class Port(Record, frozen=True):
 
     limit: an input's indices are looked up in a table of this many rows.
     default: what fills an input for which the data has no array, as with an attention mask.
+    kind: what an output's values are by construction.
     """
 
     shape: tuple[Size | str, ...]
     limit: Size | None = None
     default: int | None = None
+    kind: OutputKind = "unbounded"
 
     @property
     def row(self) -> Shape:

@@ -15,7 +15,7 @@ def lower(layer: Exported, site: Site) -> list[str]:
     names |= stored.operands(layer, site, inner)
     stored.rename(inner, names)
     for node in stored.all_nodes(inner):
-        node.name = ""
+        node.name = graph.name(f"{site.node.name}/{node.op_type}")
     pooled = {node.input[0] for node in inner.node if node.op_type.endswith("Pool")}
     for node in inner.node:
         if node.op_type == "Transpose" and (order := stored.attributes(node).get("perm")) and order == sorted(order):

@@ -13,7 +13,7 @@ _UNSUPPORTED = ("activation_alpha", "activation_beta", "clip", "input_forget", "
 def _recurrent(call: Call) -> list[str]:
     graph = call.graph
     unusual = [key for key in _UNSUPPORTED if call.settings.get(key)]
-    if unusual := unusual + ["packed sequences"] * call.has(_LENGTHS) + ["peepholes"] * call.has(_PEEPHOLES):
+    if unusual := unusual + ["peepholes"] * call.has(_PEEPHOLES):
         raise NoGradientError(f"with {unusual[0]}")
     runs = [_Direction(call, index).run() for index in range(call.value(1).shape[0])]
     outputs = zip(*runs, strict=True)
@@ -41,9 +41,15 @@ class _Direction:
         step = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[call.kind]
         outputs = {}
         for time in sorted(range(length), reverse=self.index == 1 or call.settings.get("direction") == "reverse"):
-            states = step(graph.slice(flat, 0, time * rows, (time + 1) * rows), *states)
+            before, states = states, step(graph.slice(flat, 0, time * rows, (time + 1) * rows), *states)
             outputs[time] = states[0]
-        joined = graph.op("Concat", *(outputs[time] for time in range(length)), axis=0) if length > 1 else states[0]
+            if call.has(_LENGTHS):
+                is_real = graph.op(
+                    "Greater", graph.reshape(call.name(_LENGTHS), rows, 1), graph.constant(time, "int32")
+                )
+                outputs[time] = graph.op("Where", is_real, states[0], 0.0)
+                states = [graph.op("Where", is_real, *pair) for pair in zip(states, before, strict=True)]
+        joined = graph.op("Concat", *(outputs[time] for time in range(length)), axis=0) if length > 1 else outputs[0]
         return [graph.reshape(joined, length, 1, rows, -1), *(graph.reshape(each, 1, rows, -1) for each in states)]
 
     def _own(self, operand: int) -> str:

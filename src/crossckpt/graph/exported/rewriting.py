@@ -129,6 +129,10 @@ class _Rewriter:
             return present
         if kind == stored.DETACH:
             return [self._detached(present[0])]
+        if kind == "Gather" and (indices := present[1].data) is not None and indices.size:
+            size = present[0].shape[settings.get("axis", 0)]
+            if not -size <= indices.min() <= indices.max() < size:
+                raise self.misfit(f"it would look up position {indices.max()} in a table of {size}")
         results = self._inferred(node)
         is_constant = kind != "Dropout" and all(each.data is not None for each in present)
         if is_constant and all(each.size <= _MOST_FOLDED for each in results):

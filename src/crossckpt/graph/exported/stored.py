@@ -14,8 +14,6 @@ from crossckpt.graph.layers.site import Site
 DOMAIN, DETACH = "crossckpt", "Detach"
 CURE = "Convert the checkpoint again from its source."
 
-_KEEPS_VALUES = {"Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-
 
 def parse(content: bytes, layer_name: str) -> onnx.GraphProto:
     """A record comes from a file, so its graph may be damaged, or name other files for onnxruntime to read."""
@@ -113,20 +111,6 @@ def rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
         node.output[:] = [names.get(name, name) for name in node.output]
         for inner in subgraphs(node):
             rename(inner, names)
-
-
-def index_limits(graph: onnx.GraphProto, rows: dict[str, int]) -> dict[str, int]:
-    """For each input that is looked up in one of the tables in `rows`, the size of the smallest."""
-    origins = {each.name: {each.name} for each in graph.input}
-    limits: dict[str, int] = {}
-    for node in graph.node:
-        if node.op_type in _KEEPS_VALUES:
-            sources = node.input if node.op_type == "Concat" else node.input[:1]
-            origins[node.output[0]] = {name for source in sources for name in origins.get(source, ())}
-        elif node.op_type == "Gather" and node.input[0] in rows and not attributes(node).get("axis"):
-            size = rows[node.input[0]]
-            limits |= {name: min(size, limits.get(name, size)) for name in origins.get(node.input[1], ())}
-    return limits
 
 
 def first_line(error: BaseException) -> str:
