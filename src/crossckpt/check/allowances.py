@@ -15,7 +15,7 @@ from crossckpt import formats
 from crossckpt.check.ledger import Difference, Ledger
 from crossckpt.check.pairing import pair_units
 from crossckpt.check.sides import Side
-from crossckpt.check.training_state import Setting, differing_settings
+from crossckpt.check.training_state import Setting, compare_slots, differing_settings
 from crossckpt.check.weights import match_tensors
 from crossckpt.core.errors import CrossckptError
 from crossckpt.core.findings import Finding
@@ -75,10 +75,14 @@ def _not_explained(
         pairing = pair_units(target, converted)
         matches = match_tensors(target, converted, pairing, Ledger())
         remaining = differing_settings(target, converted, pairing, matches, training=training)
+        # A writer may fill in zeros for state that its source lacks, which is no reason for the other side to have it.
+        values = Ledger(ledger.tolerance)
+        compare_slots(target, converted, matches, values)
     losses = [each for each in written if each.kind in ("approximated", "dropped")]
     if strict and losses:
         return settings
     still, side = {(each.what, each.places[0]) for each in remaining}, "AB".index(target.label)
+    still |= {(slot, name) for name, _, slot in (each.name.rpartition("/") for each in values.differences)}
     kept = [each for each in settings if (each.what, each.places[side]) in still]
     if explained := dict.fromkeys(each.what for each in settings if each not in kept):
         detail = f"{target.label} differs here only as a conversion of {source.label} to {name} does"

@@ -13,6 +13,7 @@ from crossckpt.check.sides import Side
 from crossckpt.check.steps import Rehearsal, rehearse
 from crossckpt.check.training_state import compare_slots, differing_settings
 from crossckpt.check.weights import compare_weights, match_tensors
+from crossckpt.core.errors import UsageError
 from crossckpt.core.tensor import Array
 from crossckpt.train.sources import NamedArrays
 
@@ -52,14 +53,16 @@ def compare(
     if lacking := [side.label for side in (a, b) if side.checkpoint.network is None]:
         ledger.skipped.append(f"outputs were not compared: pass --arch for the network of {' and '.join(lacking)}")
         return
-    ways = compare_outputs(a, b, pairing, _inputs(a, b, rows, rehearsal), ledger)
+    if (inputs := _inputs(a, b, rows, rehearsal)) is None:
+        raise UsageError(f"{a.title}: found no input size that fits its network. Pass --input-shape, or --data.")
+    ways = compare_outputs(a, b, pairing, inputs, ledger)
     if rehearsal and (ways is None or any(each.kind in ("shape", "size") for each in ledger.differences)):
         ledger.skipped.append("no steps were taken, since the two differ in shape")
     elif rehearsal and ways is not None:
         rehearse(a, b, ways, rehearsal, ledger)
 
 
-def _inputs(a: Side, b: Side, rows: NamedArrays | None, rehearsal: Rehearsal | None) -> dict[str, Array]:
+def _inputs(a: Side, b: Side, rows: NamedArrays | None, rehearsal: Rehearsal | None) -> dict[str, Array] | None:
     names = [each.name for each in a.network.inputs]
     if rehearsal:
         return {name: rehearsal.arrays[name][:_MOST_ROWS] for name in names}

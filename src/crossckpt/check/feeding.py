@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from crossckpt.core.errors import MismatchError, UsageError
+from crossckpt.core.errors import MismatchError
 from crossckpt.core.layers import Embedding, Permute
 from crossckpt.core.layers.exported import Exported
 from crossckpt.core.network import Input, Network, Output
@@ -16,7 +16,8 @@ from crossckpt.core.shapes import Shape, known, show
 from crossckpt.core.tensor import Array
 
 ROWS = 4
-_FREE_SIZES = (*range(7, 513), *range(1, 7))
+_EQUAL_SIZES = (*range(7, 513), *range(1, 7))
+_UNEQUAL_SIZES = range(2, 66)
 _MOST_ELEMENTS = 1 << 22
 _End = TypeVar("_End", Input, Output)
 
@@ -29,9 +30,11 @@ def paired(left: Sequence[_End], right: Sequence[_End]) -> list[tuple[_End, _End
     return list(zip(left, right, strict=False))
 
 
-def made_up_inputs(network: Network, other: Network) -> dict[str, Array]:
-    """A few seeded rows, at sizes that both networks take if there are any."""
+def made_up_inputs(network: Network, other: Network) -> dict[str, Array] | None:
+    """A few seeded rows, at sizes that both networks take if there are any. None if no size is found even for one."""
     random, shapes = np.random.default_rng(0), _row_shapes(network, other)
+    if shapes is None:
+        return None
     inputs = {}
     for each in network.inputs:
         shape = (ROWS, *shapes[each.name])
@@ -109,7 +112,7 @@ def _fits(row: tuple[int, ...], target: Input, network: Network) -> bool:
     return False
 
 
-def _row_shapes(network: Network, other: Network) -> dict[str, tuple[int, ...]]:
+def _row_shapes(network: Network, other: Network) -> dict[str, tuple[int, ...]] | None:
     twins = {each.name: twin for each, twin in paired(network.inputs, other.inputs)}
     settled: dict[str, Shape] = {}
     for each in network.inputs:
@@ -117,20 +120,19 @@ def _row_shapes(network: Network, other: Network) -> dict[str, tuple[int, ...]]:
         hint = known(each.shape) or (twin and (known(twin.shape) or twin.example)) or each.example or ()
         options = [*itertools.permutations(hint)] if len(hint) <= 4 else [hint]
         settled[each.name] = next((row for row in options if row and _fits(row, each, network)), each.shape)
-    usable = None
-    for size in _FREE_SIZES:
-        shapes = {name: tuple(each or size for each in shape) for name, shape in settled.items()}
-        guessed = [math.prod(shapes[name]) for name in shapes if None in settled[name]]
-        if max(guessed, default=0) > _MOST_ELEMENTS:
+    usable, free = None, sum(shape.count(None) for shape in settled.values())
+    unequal = itertools.islice(itertools.product(_UNEQUAL_SIZES, repeat=free), len(_UNEQUAL_SIZES) ** 2)
+    for guess in itertools.chain(((size,) * free for size in _EQUAL_SIZES), unequal):
+        sizes = iter(guess)
+        shapes = {name: tuple(each or next(sizes) for each in shape) for name, shape in settled.items()}
+        if any(math.prod(shapes[name]) > _MOST_ELEMENTS for name in shapes if None in settled[name]):
             continue
         with contextlib.suppress(MismatchError):
             network.shapes(shapes)
             usable = usable or shapes
             rows = ((np.broadcast_to(0, (1, *shapes[name])), twin) for name, twin in twins.items())
-            if not guessed or all(any(True for _ in ways_to_feed(row, twin, other)) for row, twin in rows):
+            if not free or all(any(True for _ in ways_to_feed(row, twin, other)) for row, twin in rows):
                 return shapes
-    if usable is None:
-        raise UsageError("Found no input size that fits the network. Pass --input-shape, without the batch axis.")
     return usable
 
 

@@ -59,7 +59,7 @@ def compare_outputs(
             ledger.add(Difference("shape", left.name, shapes[0], shapes[1], left.node, "outputs"))
         if gap is None or not ledger.judge("outputs", left.name, gap, left.node):
             diverged.append((left.node, right.node))
-        elif remark:
+        if remark:
             ledger.allow(left.name, remark)
     if diverged:
         blame(a, b, twins, run_a, chosen.run, diverged[0], ledger)
