@@ -171,8 +171,8 @@ def loss_on(network: Network, output: str, template: Loss, takes_logits: bool) -
     loss, last = replace(template, output=output), network.node_of(output).layer
     shape = network.shapes()[network.node_of(output).name]
     if loss.kind == "cross_entropy" and len(shape) > 1:
-        # The classes are not on axis 1 where a softmax says otherwise, or in rows such as nntrainer's [1, 1, classes].
-        axis = last.axis if isinstance(last, Softmax) else -1 if shape[0] == 1 else loss.class_axis
+        # Axis 1 has no classes where a softmax says otherwise, where it is free, or in nntrainer's [1, 1, classes].
+        axis = last.axis if isinstance(last, Softmax) else -1 if shape[0] in (1, None) else loss.class_axis
         loss = loss if position(shape, axis) == position(shape, loss.class_axis) else replace(loss, class_axis=axis)
     if takes_logits or loss.output_is != "logits":
         return loss

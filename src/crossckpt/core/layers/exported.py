@@ -72,7 +72,7 @@ class Exported(BaseLayer, frozen=True):
         return hash(self.graph)
 
     def tensor_specs(self) -> dict[str, TensorSpec]:
-        return {role: TensorSpec(each.shape, each.is_buffer) for role, each in self.tensors.items()}
+        return {role: TensorSpec(each.shape, each.is_buffer) for role, each in sorted(self.tensors.items())}
 
     def output_shape(self, inputs: tuple[Shape, ...]) -> Shape:
         return self.output_shapes(inputs)[0]
