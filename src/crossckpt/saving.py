@@ -14,6 +14,7 @@ from crossckpt.core.errors import CrossckptError, UnsupportedError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding, require_exact
 from crossckpt.core.tensor import Array, Tensor
+from crossckpt.formats.bundle.kept_weights import for_target
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ def plan_for(target: formats.Format, checkpoint: Checkpoint, path: Path, release
             f"{path}: {target.name} needs a network of layers, and this one is an ONNX graph. Write a bundle, a .pt or "
             f"an .onnx, or rewrite what has no layer:\n{checkpoint.network.exported[0].reason}"
         )
-    return target.writer().plan(checkpoint, path, release)
+    checkpoint, findings = for_target(checkpoint, target.name)
+    plan = target.writer().plan(checkpoint, path, release)
+    return dataclasses.replace(plan, findings=(*plan.findings, *findings))
 
 
 def _can_hold(target: formats.Format, checkpoint: Checkpoint, path: Path) -> bool:

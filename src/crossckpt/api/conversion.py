@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UsageError
+from crossckpt.formats.bundle.kept_weights import Weights, with_weights
 from crossckpt.loading import PathLike, SourceOptions, load_with_format
 from crossckpt.saving import SaveResult, save_after
 
@@ -24,12 +25,14 @@ def convert(
     destination: PathLike,
     *,
     target_format: str | None = None,
+    weights: Weights | None = None,
     strict: bool = False,
     force: bool = False,
     **options: Unpack[SourceOptions],
 ) -> ConvertResult:
     """Read one format and write another. With `strict`, anything short of exact raises UnsupportedError."""
     checkpoint, source_format = load_with_format(source, options)
+    checkpoint = with_weights(checkpoint, weights) if weights else checkpoint
     return save_converted(checkpoint, source, source_format, destination, target_format, strict=strict, force=force)
 
 

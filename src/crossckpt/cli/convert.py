@@ -14,6 +14,11 @@ from crossckpt.cli import options, render
 @click.argument("source", metavar="SRC", type=options.PATH)
 @click.argument("destination", metavar="DST", type=options.PATH)
 @options.target_format
+@click.option(
+    "--weights",
+    type=click.Choice(["live", "average", "best"]),
+    help="Which of a bundle's sets of weights. Default: live, or any moving average for a weights-only target.",
+)
 @click.option("--strict", is_flag=True, help="Fail unless the conversion is exact.")
 @options.force
 @options.source_options

@@ -14,6 +14,8 @@ from crossckpt.graph.builder import GraphBuilder, Operand
 from crossckpt.graph.layers.pointwise import clip, softplus
 
 _SMALLEST_FLOAT = 1.1754944e-38
+# Beyond this, one-hot rows cost more than they are worth. Within it, indices and one-hot rows give the same bits.
+_MOST_ONE_HOT_CLASSES = 128
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,15 @@ class Terms:
 
 def lower_loss(loss: Loss, site: LossSite) -> Terms:
     """The loss as two scalars."""
-    graph, site = site.graph, _with_dense_labels(loss, site) if site.indexed else site
+    graph = site.graph
+    if site.indexed:
+        site = _with_class_axis(loss, site)
+        is_plain = loss.kind == "cross_entropy" and not (loss.labels_sum_to_one and loss.weights)
+        if is_plain and site.shape[loss.class_axis] > _MOST_ONE_HOT_CLASSES:
+            return _picked_cross_entropy(loss, site)
+        classes = graph.constant(np.arange(site.shape[loss.class_axis]), "int64")
+        one_hot = graph.op("Equal", site.labels, graph.along(classes, loss.class_axis, len(site.shape)))
+        site = dataclasses.replace(site, labels=graph.as_float(one_hot))
     weights = loss.weights and graph.along(graph.constant(loss.weights), loss.class_axis, len(site.shape))
     factors = [each for each in (weights, site.mask) if each]
     divisor = _divisor(loss, site, factors)
@@ -63,7 +73,8 @@ def lower_loss(loss: Loss, site: LossSite) -> Terms:
     return Terms(minimized if terms.reported == terms.minimized else reduce(terms.reported), minimized)
 
 
-def _with_dense_labels(loss: Loss, site: LossSite) -> LossSite:
+def _with_class_axis(loss: Loss, site: LossSite) -> LossSite:
+    """Each position's index on a class axis of size 1. One that is absent becomes 0, and is masked."""
     graph, rank, indices, mask = site.graph, len(site.shape), site.labels, site.mask
     axis = loss.class_axis % rank
     absent = graph.constant(-1 if loss.ignore_index is None else loss.ignore_index, "int64")
@@ -72,10 +83,34 @@ def _with_dense_labels(loss: Loss, site: LossSite) -> LossSite:
         indices = graph.op("Pad", graph.slice(indices, rank - 2, 1, None), one_more, absent)
     indices = graph.op("Unsqueeze", indices, graph.ints(axis))
     if loss.predicts_next or loss.ignore_index is not None:
-        present = graph.as_float(graph.op("Not", graph.op("Equal", indices, absent)))
+        is_absent = graph.op("Equal", indices, absent)
+        present = graph.as_float(graph.op("Not", is_absent))
+        indices = graph.op("Where", is_absent, graph.constant(0, "int64"), indices)
         mask = graph.op("Mul", mask, present) if mask else present
-    classes = graph.along(graph.constant(np.arange(site.shape[axis]), "int64"), axis, rank)
-    return dataclasses.replace(site, labels=graph.as_float(graph.op("Equal", indices, classes)), mask=mask)
+    return dataclasses.replace(site, labels=indices, mask=mask)
+
+
+def _picked_cross_entropy(loss: Loss, site: LossSite) -> Terms:
+    """Looks each label's log-probability up."""
+    graph, rank = site.graph, len(site.shape)
+    axis, masks = loss.class_axis % rank, [site.mask] if site.mask else []
+    own_weights = [graph.op("Gather", graph.constant(loss.weights), site.labels)] if loss.weights else []
+    if loss.divide_by == "label_weights" and own_weights:
+        divisor: Operand = graph.total(graph.fold("Mul", own_weights + masks))
+    else:
+        divisor = _divisor(replace(loss, divide_by="labels") if loss.divide_by == "label_weights" else loss, site, ())
+
+    def reduce(logs: str) -> str:
+        terms = graph.fold("Mul", [graph.op("GatherElements", logs, site.labels, axis=axis), *own_weights])
+        if share := loss.label_smoothing:
+            logs = graph.op("Mul", logs, graph.along(graph.constant(loss.weights), axis, rank)) if own_weights else logs
+            spread = graph.op("Mul", graph.op("ReduceMean", logs, axes=[axis], keepdims=1), share)
+            terms = graph.op("Add", graph.op("Mul", terms, 1 - share), spread)
+        return graph.op("Mul", graph.total(graph.fold("Mul", [terms, *masks])), graph.op("Div", -loss.scale, divisor))
+
+    logs = _log_probabilities(loss, site)[0]
+    minimized = reduce(logs.minimized)
+    return Terms(minimized if logs.reported == logs.minimized else reduce(logs.reported), minimized)
 
 
 def _divisor(loss: Loss, site: LossSite, factors: Sequence[str]) -> Operand:
@@ -110,31 +145,32 @@ def _absolute_error(loss: Loss, site: LossSite) -> Terms:
     return Terms(terms, terms)
 
 
-def _cross_entropy(loss: Loss, site: LossSite) -> Terms:
+def _log_probabilities(loss: Loss, site: LossSite) -> tuple[Terms, str | None]:
+    """With the logits that they come from, if there are any."""
     graph, rank, floor = site.graph, len(site.shape), loss.probability_floor
-    axis = loss.class_axis % rank
+    axis, last = loss.class_axis % rank, site.last_layer
+    if loss.output_is == "log_probabilities":
+        return Terms(site.output, site.output), None
+    ends_in_softmax = isinstance(last, Softmax) and not last.log and last.axis % rank == axis
+    if loss.output_is == "probabilities" and not ends_in_softmax:
+        logs = graph.op("Log", _held(site, floor))
+        return Terms(logs, logs), None
+    logits = site.output if loss.output_is == "logits" else site.before
+    logs = graph.op("LogSoftmax", logits, axis=axis)
+    return Terms(clip(graph, logs, math.log(floor), math.log1p(-floor)) if floor else logs, logs), logits
+
+
+def _cross_entropy(loss: Loss, site: LossSite) -> Terms:
+    graph, (logs, logits) = site.graph, _log_probabilities(loss, site)
 
     def against_labels(log_probabilities: str) -> str:
         return graph.op("Neg", graph.op("Mul", site.labels, log_probabilities))
 
-    if loss.output_is == "log_probabilities":
-        terms = against_labels(site.output)
-        return Terms(terms, terms)
-    last = site.last_layer
-    ends_in_softmax = isinstance(last, Softmax) and not last.log and last.axis % rank == axis
-    if loss.output_is == "probabilities" and not ends_in_softmax:
-        terms = against_labels(graph.op("Log", _held(site, floor)))
-        return Terms(terms, terms)
-
-    logits = site.output if loss.output_is == "logits" else site.before
-    log_probabilities = graph.op("LogSoftmax", logits, axis=axis)
-    reported = minimized = against_labels(log_probabilities)
-    if floor:
-        reported = against_labels(clip(graph, log_probabilities, math.log(floor), math.log1p(-floor)))
-    if loss.labels_sum_to_one:
-        error = graph.op("Sub", graph.op("Softmax", logits, axis=axis), site.labels)
-        minimized = graph.op("Mul", graph.detach(error, site.shape), logits)
-    return Terms(reported, minimized)
+    reported = against_labels(logs.reported)
+    if loss.labels_sum_to_one and logits:
+        error = graph.op("Sub", graph.op("Softmax", logits, axis=loss.class_axis % len(site.shape)), site.labels)
+        return Terms(reported, graph.op("Mul", graph.detach(error, site.shape), logits))
+    return Terms(reported, reported if logs.reported == logs.minimized else against_labels(logs.minimized))
 
 
 def _binary_cross_entropy(loss: Loss, site: LossSite) -> Terms:

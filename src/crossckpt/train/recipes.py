@@ -65,7 +65,7 @@ def _resolved(given: RecipeLike | None, own: Recipe) -> tuple[Recipe, Functions]
         if changes.get("patience", 1) in (0, "0", *_OFF):
             changes["patience"] = None
         plain = msgspec.to_builtins(msgspec.structs.asdict(own) | changes, enc_hook=_number)
-        recipe = msgspec.convert(plain, Recipe, strict=False)
+        recipe = msgspec.convert(_with_whole_decimals(plain), Recipe, strict=False)
         _require_finite(msgspec.to_builtins(recipe), "$")
         if odd := [each.title for each in recipe.regularizers if each.title == "task" or {".", "/"} & {*each.title}]:
             raise TypeError(f"expected a regularizer's name other than 'task' and without . or /, found {odd[0]!r}")
@@ -129,6 +129,16 @@ def _parsed(content: bytes | str, failure: Callable[[str], Exception]) -> Any:
         return yaml.load(content, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise failure(" ".join(str(error).split())) from None
+
+
+def _with_whole_decimals(plain: object) -> object:
+    """msgspec reads numbers as JSON spells them, which `.5` and `5.` are not."""
+    if isinstance(plain, dict):
+        return {key: _with_whole_decimals(value) for key, value in plain.items()}
+    if isinstance(plain, list | tuple):
+        return [_with_whole_decimals(value) for value in plain]
+    is_short = isinstance(plain, str) and re.fullmatch(r"-?(\.[0-9]+|[0-9]+\.)([eE][-+]?[0-9]+)?", plain)
+    return float(str(plain)) if is_short else plain
 
 
 def _number(value: object) -> object:

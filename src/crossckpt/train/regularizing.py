@@ -84,7 +84,9 @@ class Regularizers:
         for batch in batches:
             prepared = self._prepared(batch, draw, epoch, {})
             readings = self._engine.read(prepared.batch, (), draw, with_terms=True)
-            task += sum(float(readings[keys.loss(output)]) for output in self._labels)
+            task += sum(
+                float(readings[keys.loss(output)]) for output, each in self._labels.items() if each.divisor(batch)
+            )
             for name, value in (prepared.terms | self._built_in(readings)).items():
                 sums[name] = sums.get(name, 0.0) + value
         ranks.require_same({"terms": list(sums)})

@@ -21,32 +21,41 @@ def kept(checkpoint: Checkpoint, purpose: str) -> dict[str, Tensor]:
 
 
 def with_weights(checkpoint: Checkpoint, which: str) -> Checkpoint:
-    """The checkpoint with its averaged or best weights in place of the live ones."""
+    """The checkpoint with one of its sets of weights as the only one."""
     present = ["live", *(each for each in ("average", "best") if kept(checkpoint, each))]
     if which not in present:
         raise UsageError(f"--weights: expected what this checkpoint has ({', '.join(present)}), found {which!r}.")
-    if which == "live":
-        return checkpoint
-    chosen, best = kept(checkpoint, which), checkpoint.progress.best
-    if unknown := sorted(chosen.keys() - checkpoint.tensors.keys()):
-        raise UsageError(f"--weights: the {which} weights have {unknown[0]!r}, which this network lacks. Leave it out.")
-    what = f"those of the best epoch, {best.epoch}" if best and which == "best" else "the moving average"
-    finding = Finding("approximated", "weights", f"they are {what}; the optimizer's state and counters are the latest")
+    chosen, best, findings = kept(checkpoint, which), checkpoint.progress.best, list(checkpoint.findings)
+    for name, tensor in chosen.items():
+        if name not in checkpoint.tensors or checkpoint.tensors[name].shape != tensor.shape:
+            raise UsageError(f"The {which} weights have a {name!r} that this network lacks. Pass --weights live.")
+    if chosen:
+        what = f"those of the best epoch, {best.epoch}" if best and which == "best" else "the moving average"
+        findings.append(Finding("approximated", "weights", f"they are {what}, not the last step's (--weights live)"))
     return dataclasses.replace(
         checkpoint,
         tensors={**checkpoint.tensors, **chosen},
-        kept={key: tensor for key, tensor in checkpoint.kept.items() if which != "best" or key[:5] != "best/"},
-        progress=replace(checkpoint.progress, best=None, stale=0) if which == "best" else checkpoint.progress,
-        findings=(*checkpoint.findings, finding),
+        kept={key: tensor for key, tensor in checkpoint.kept.items() if not key.startswith(("average/", "best/"))},
+        progress=replace(checkpoint.progress, averaged=0, best=None, stale=0),
+        findings=tuple(findings),
     )
 
 
-def without_recipe(checkpoint: Checkpoint) -> tuple[Checkpoint, tuple[Finding, ...]]:
-    """What any target but a bundle is given, and what that leaves behind."""
+def for_target(checkpoint: Checkpoint, target: str) -> tuple[Checkpoint, tuple[Finding, ...]]:
+    """What a target is given, and how that differs. One that holds only weights gets their moving average."""
+    if target == "bundle":
+        return checkpoint, ()
+    if target not in ("onnx", "safetensors"):
+        return _without_recipe(checkpoint)
+    averaged = with_weights(checkpoint, "average") if kept(checkpoint, "average") else checkpoint
+    return averaged, averaged.findings[len(checkpoint.findings) :]
+
+
+def _without_recipe(checkpoint: Checkpoint) -> tuple[Checkpoint, tuple[Finding, ...]]:
     recipe, run = checkpoint.recipe, checkpoint.run
     lost = {f"regularizer {each.title}": "" for each in recipe.regularizers}
     if recipe.average:
-        lost["moving average"] = ", and --weights average selects it"
+        lost["moving average"] = ", and --weights average selects it" if kept(checkpoint, "average") else ""
     if kept(checkpoint, "best"):
         lost["best weights"] = ", and --weights best selects them"
     if recipe.patience:
