@@ -84,11 +84,11 @@ def test_a_mistake_is_named_with_its_place(old, new, words, cli, tmp_path):
 
 def test_everything_unsupported_is_named_at_once(tmp_path):
     edits = [
-        ("loss = mse", "model_tensor_type = FP16-FP16"),
-        ("[fc1]", "[look]\ntype = attention\n[old]\ntype = gru\nunit = 5\nreset_after = false\n[fc1]"),
-        ("[fc2]", "[fc2]\nshared_from = fc1"),
+        ("loss = mse", "model_tensor_type = QINT4-FP16"),
+        ("[fc1]", "[look]\ntype = mol_attention\n[old]\ntype = gru\nunit = 5\ndropout_rate = 0.5\n[fc1]"),
+        ("[fc2]", "[fc2]\nlora_rank = 2"),
     ]
-    with pytest.raises(crossckpt.UnsupportedError, match=r"(?s)FP16.*\[look\].*attention.*reset_after.*shared_from"):
+    with pytest.raises(crossckpt.UnsupportedError, match=r"(?s)QINT4.*\[look\].*attention.*dropout.*lora_rank"):
         crossckpt.load(CASE.copy_to(tmp_path, *edits))
 
 

@@ -54,14 +54,14 @@ def test_every_layer_that_would_change_the_outputs_is_named_and_nothing_is_writt
         core.Pool("average", WINDOW, count_padding=True),
         core.Activation("relu"),
         core.PRelu(),
-        core.Softmax(1),
+        core.Softmax(1, log=True),
         core.Activation("gelu"),
         core.GlobalPool("max", keep_dims=True),
         core.Conv(2, 2, WINDOW),
     ]
     crossckpt.save(checkpoint_of(chain((2, 4, 5), *layers)), tmp_path / "m.crossckpt")
     outcome = cli("convert", tmp_path / "m.crossckpt", tmp_path / "m.bin", "--to", "nntrainer@0.5", "--json")
-    named = [line.split()[0].strip(":") for line in outcome.json["error"]["message"].splitlines()[1:]]
+    named = [line.split()[0].strip(":") for line in outcome.json["error"]["message"].splitlines()[1:-1]]
     assert (outcome.code, sorted(named)) == (4, ["l0", "l1", "l2", "l4", "l5", "l6", "l8"])
     assert [path.name for path in tmp_path.iterdir()] == ["m.crossckpt"]
 

@@ -1,5 +1,7 @@
 """nntrainer's activations, by the names that an .ini gives them."""
 
+from typing import cast
+
 from crossckpt.core.layers import Activation, Softmax
 
 ACTIVATIONS: dict[str, Activation | Softmax] = {
@@ -16,6 +18,11 @@ ACTIVATIONS: dict[str, Activation | Softmax] = {
     "elu": Activation("elu", 1.0, unit_slope_at_kinks=True),
     "selu": Activation("selu"),
     "mish": Activation("mish"),
+}
+# A recurrent layer works out each slope from the activation's result, which only these allow.
+IN_A_CELL = {
+    "none": Activation("identity"),
+    **{name: cast(Activation, ACTIVATIONS[name]) for name in ("tanh", "sigmoid", "relu", "leaky_relu")},
 }
 
 

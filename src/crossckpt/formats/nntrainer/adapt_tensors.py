@@ -1,4 +1,4 @@
-"""Gives a checkpoint the tensors that nntrainer's layers have: float32, untied, and none optional."""
+"""Gives a checkpoint the tensors that nntrainer's layers have: float32, untied, unpacked, and none optional."""
 
 import dataclasses
 
@@ -7,34 +7,52 @@ from msgspec.structs import replace
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import BatchNorm, Layer, LayerNorm
+from crossckpt.core.layers import BatchNorm, Dense, Layer, LayerNorm, SelfAttention
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Network, Node
 from crossckpt.core.tensor import Tensor
 
+_PACKED = ("query", "key", "value")
+
 
 @dataclasses.dataclass
 class Adapted:
-    """`sources` maps each of the network's tensors to the checkpoint's whose training it takes over, if any."""
+    """`sources` maps each of the network's tensors to the checkpoint's whose training it takes over, if any.
+
+    thirds: for a query, key or value, which third of that tensor it is.
+    """
 
     network: Network
     tensors: dict[str, Tensor]
     sources: dict[str, str]
     findings: list[Finding]
+    thirds: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 def as_it_is(checkpoint: Checkpoint, network: Network) -> Adapted:
     return Adapted(network, dict(checkpoint.tensors), {name: name for name in checkpoint.tensors}, [])
 
 
-def adapt_tensors(checkpoint: Checkpoint, network: Network) -> Adapted:
+def adapt_tensors(checkpoint: Checkpoint, network: Network, *, shares: bool) -> Adapted:
+    """With `shares`, a dense layer that is used twice stays tied. Releases disagree on where they store it."""
     adapted, names = Adapted(network, {}, {}, []), UniqueNames(checkpoint.tensors)
     nodes = network.leading_to(output.name for output in network.outputs)
-    adapted.network = replace(network, nodes=tuple(_adapt_node(node, checkpoint, adapted, names) for node in nodes))
+    done: list[Node] = []
+    for node in nodes:
+        is_twin = isinstance(node.layer, Dense) and any(
+            (each.layer, each.tensors) == (node.layer, node.tensors) for each in done
+        )
+        done.append(node if shares and is_twin else _adapt_node(node, checkpoint, adapted, names))
+    adapted.network = replace(network, nodes=tuple(done))
     used = {name for node in nodes for name in node.tensors.values()}
     if unused := [name for name in checkpoint.tensors if name not in used]:
         adapted.findings.append(Finding("dropped", ", ".join(unused), "no output depends on it, so it has no place"))
     return adapted
+
+
+def third_of(tensor: Tensor, number: int) -> Tensor:
+    shape = (tensor.shape[0] // 3, *tensor.shape[1:])
+    return Tensor(shape, tensor.dtype, lambda: np.split(tensor.numpy(), 3)[number])
 
 
 def as_float32(tensor: Tensor, factor: float = 1.0) -> Tensor:
@@ -50,6 +68,10 @@ def _adapt_node(node: Node, checkpoint: Checkpoint, adapted: Adapted, names: Uni
         name = source if source and source not in adapted.tensors else names.claim(f"{node.name}.{role}")
         if source:
             tensor, adapted.sources[name] = checkpoint.tensors[source], source
+        elif (part := role.partition(".")[0]) in _PACKED:
+            packed = node.tensors[role.replace(f"{part}.", "in_proj_")]
+            adapted.sources[name], adapted.thirds[name] = packed, _PACKED.index(part)
+            tensor = third_of(checkpoint.tensors[packed], adapted.thirds[name])
         elif role == "running_var":
             log10_std = checkpoint.tensors[node.tensors["running_log10_std"]]
             tensor = log10_std.map(lambda values: 10 ** (2 * values.astype(np.float64)))
@@ -58,12 +80,15 @@ def _adapt_node(node: Node, checkpoint: Checkpoint, adapted: Adapted, names: Uni
             tensor = Tensor.of(np.full(spec.shape, role == "weight", np.float32))
         if source and name != source:
             detail = f"it is tied to {source}; nntrainer gets a copy, which will train apart from it"
+            detail += "; --to nntrainer@0.5 shares a whole dense layer" * isinstance(layer, Dense)
             adapted.findings.append(Finding("approximated", name, detail))
         tensors[role], adapted.tensors[name] = name, tensor
     return Node(node.name, layer, node.inputs, tensors)
 
 
 def _with_every_tensor(layer: Layer) -> Layer:
+    if isinstance(layer, SelfAttention):
+        return replace(layer, packed=False)
     if isinstance(layer, BatchNorm):
         return replace(layer, affine=True, variance_form="variance")
     return replace(layer, affine=True, bias=True) if isinstance(layer, LayerNorm) else layer

@@ -4,11 +4,12 @@ Inside the network, axes of size 1 are left out where a layer has no use for the
 vectors as it does in every other framework. Only the inputs and outputs keep all three axes.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.layers import Activation, Flatten, Layer, Reshape, Softmax
 from crossckpt.core.layout import Layout
 from crossckpt.core.names import UniqueNames
@@ -28,13 +29,18 @@ class Value:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that has a place in the .bin."""
+    """A tensor that has a place in the .bin.
+
+    late_position: where it comes in the files of 0.6, which has a shared tensor at its last layer and not its first.
+    """
 
     name: str
     role: str
     section: Section
     layout: Layout
     is_buffer: bool
+    is_shared: bool = False
+    late_position: int = 0
 
     @property
     def is_trained(self) -> bool:
@@ -46,10 +52,12 @@ class Stored:
 
 
 class Assembly:
-    def __init__(self, sections: Iterable[Section]) -> None:
+    def __init__(self, sections: Sequence[Section]) -> None:
         self.inputs: dict[str, Input] = {}
         self.nodes: dict[str, Node] = {}
         self.stored: dict[str, list[Stored]] = {}
+        self._sections = {each.name: each for each in sections}
+        self._tensors: dict[tuple[str, str], str] = {}
         self._node_names, self._tensor_names = UniqueNames(), UniqueNames()
         self._own_names = {each.name: self._node_names.claim(each.note.name or each.name) for each in sections}
 
@@ -62,7 +70,7 @@ class Assembly:
     def add(self, section: Section, layer: Layer, *values: Value, layouts: Mapping[str, Layout] | None = None) -> Value:
         """The section's own layer. `layouts` has the roles that the .bin holds, in its order."""
         name, specs = self._own_names[section.name], layer.tensor_specs()
-        tensors = {role: self._tensor_names.claim(section.note.tensors.get(role, f"{name}.{role}")) for role in specs}
+        tensors = {role: self._tensor_name(section, role) for role in specs}
         self.stored[section.name] = [
             Stored(tensors[role], role, section, layout, specs[role].is_buffer)
             for role, layout in (layouts or {}).items()
@@ -101,6 +109,15 @@ class Assembly:
         self.nodes[last.name] = replace(last, inputs=(before.node,))
         return last.name
 
+    def _tensor_name(self, section: Section, role: str) -> str:
+        owner = self._sections.get(section.word("shared_from", section.name))
+        if owner is None or "shared_from" in owner.values or owner.type != section.type:
+            raise section.error("shared_from", f"another {section.type} that has weights of its own")
+        if (owner.name, role) not in self._tensors:
+            name = owner.note.tensors.get(role, f"{self._own_names[owner.name]}.{role}")
+            self._tensors[owner.name, role] = self._tensor_names.claim(name)
+        return self._tensors[owner.name, role]
+
     def _append(self, node: Node, values: Iterable[Value]) -> Value:
         shape = known(node.layer.output_shape(tuple(value.shape for value in values)))
         assert shape is not None
@@ -109,6 +126,34 @@ class Assembly:
 
     def _helper_name(self, section: Section, purpose: str) -> str:
         return self._node_names.claim(f"{self._own_names[section.name]}_{purpose}")
+
+
+@dataclass(frozen=True)
+class Site:
+    assembly: Assembly
+    section: Section
+    values: Sequence[Value]
+
+    @property
+    def x(self) -> Value:
+        if len(self.values) != 1:
+            raise self.section.error("input_layers", "one layer")
+        return self.values[0]
+
+    @property
+    def has_bias(self) -> bool:
+        return not self.section.flag("disable_bias")
+
+    def add(self, layer: Layer, shape: tuple[int, ...], layouts: dict[str, Layout] | None = None) -> Value:
+        """Applies the layer to the input in this shape. Without `layouts`, tensors are stored as the core has them."""
+        layouts = layouts or {role: Layout.stored(*spec.shape) for role, spec in layer.tensor_specs().items()}
+        return self.assembly.add(self.section, layer, self.assembly.view(self.section, self.x, shape), layouts=layouts)
+
+    def axis(self, default: int) -> int:
+        return int(self.section.choice("axis", ("1", "2", "3"), str(default)))
+
+    def refusal(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.section.place()}: {what} is not supported. Change the layer, or leave it out.")
 
 
 def from_axis(dims: Dims, axis: int) -> tuple[int, ...]:

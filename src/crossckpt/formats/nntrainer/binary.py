@@ -4,11 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from crossckpt.core.files import Buffer
 from crossckpt.core.record import Record
+from crossckpt.core.tensor import DType, item_size
 from crossckpt.formats.nntrainer.assembly import Stored
 from crossckpt.formats.nntrainer.decode_training import clip_limit
 from crossckpt.formats.nntrainer.ini import Ini
+from crossckpt.formats.nntrainer.precision import dtype_of, uses_half
+from crossckpt.formats.nntrainer.releases import V0_6, Release
 
 FLOAT_BYTES = 4
 COUNTER_BYTES = 8
@@ -26,12 +31,16 @@ MARKERS: dict[Marker, bytes] = {
 
 
 class Dialect(Record, frozen=True):
-    """What follows the weights. With `clipped`, a clipped layer lacks its untrained tensors, as in 0.5.0."""
+    """What follows the weights. With `clipped`, a clipped layer lacks its untrained tensors, as in 0.5.0.
+
+    shares_late: a shared tensor is stored at its last layer, and has no moments, as in 0.6.
+    """
 
     marker: Marker = "none"
     moments: bool = False
     counters: bool = True
     clipped: bool = False
+    shares_late: bool = False
 
     @property
     def is_adam(self) -> bool:
@@ -59,10 +68,11 @@ class Piece:
     stored: Stored
     slot: str | None
     offset: int
+    dtype: DType = "float32"
 
     @property
     def end(self) -> int:
-        return self.offset + FLOAT_BYTES * self.stored.layout.size
+        return self.offset + item_size(self.dtype) * self.stored.layout.size
 
 
 @dataclass(frozen=True)
@@ -84,39 +94,44 @@ class FileMap:
             return False
         if self.dialect.counters and max(counters_of(content)) >= COUNTER_LIMIT:
             return False
-        if self.dialect == WEIGHTS_ONLY and ends_in_counters(content):
+        if replace(self.dialect, shares_late=False) == WEIGHTS_ONLY and ends_in_counters(content):
             return False
         return self.dialect.marker != "none" or marker_offset(content) is None
 
 
 def file_map(ini: Ini, stored: Sequence[Stored], dialect: Dialect) -> FileMap:
     weights, moments, left_out, offset = [], [], [], 0
+    stored = sorted(stored, key=lambda each: each.late_position) if dialect.shares_late else stored
     for each in stored:
         if dialect.clipped and not each.is_trained and clip_limit(ini, each.section):
             left_out.append(each)
         else:
-            weights.append(Piece(each, None, offset))
+            weights.append(Piece(each, None, offset, dtype_of(ini, each)))
             offset = weights[-1].end
     weights_end = offset
     offset += len(MARKERS[dialect.marker])
     for each in stored:
-        for slot in SLOTS if dialect.moments and each.is_trained else ():
+        has_moments = dialect.moments and each.is_trained and not (dialect.shares_late and each.is_shared)
+        for slot in SLOTS if has_moments else ():
             moments.append(Piece(each, slot, offset))
             offset = moments[-1].end
     size = offset + COUNTER_BYTES * dialect.counters
     return FileMap(dialect, tuple(weights), tuple(moments), tuple(left_out), weights_end, size)
 
 
-def possible_maps(ini: Ini, stored: Sequence[Stored]) -> Iterator[FileMap]:
-    for tail in _TAILS:
-        yield file_map(ini, stored, tail)
+def possible_maps(ini: Ini, stored: Sequence[Stored], release: Release | None = None) -> Iterator[FileMap]:
+    is_shared = any(each.is_shared for each in stored)
+    ways = (release == V0_6,) if release else (True,) if uses_half(ini) else (False, True)
+    for late in ways if is_shared else (False,):
+        for tail in _TAILS:
+            yield file_map(ini, stored, replace(tail, shares_late=late))
     for tail in (FULL_ADAM, Dialect("adam"), Dialect()):
         if (clipped := file_map(ini, stored, Dialect(tail.marker, tail.moments, clipped=True))).left_out:
             yield clipped
 
 
-def fitting_map(ini: Ini, stored: Sequence[Stored], content: Buffer) -> FileMap | None:
-    return next((each for each in possible_maps(ini, stored) if each.fits(content)), None)
+def fitting_map(ini: Ini, stored: Sequence[Stored], content: Buffer, release: Release | None = None) -> FileMap | None:
+    return next((each for each in possible_maps(ini, stored, release) if each.fits(content)), None)
 
 
 def counters_of(content: Buffer) -> tuple[int, int]:

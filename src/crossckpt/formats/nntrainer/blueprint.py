@@ -13,9 +13,10 @@ from crossckpt.core.objective import Loss
 from crossckpt.core.shapes import ShapeError
 from crossckpt.formats.nntrainer import order
 from crossckpt.formats.nntrainer.activations import ACTIVATIONS
-from crossckpt.formats.nntrainer.assembly import Assembly, Stored, Value
+from crossckpt.formats.nntrainer.assembly import Assembly, Site, Stored, Value
 from crossckpt.formats.nntrainer.conventions import CONVENTIONS
-from crossckpt.formats.nntrainer.decode_layers import CODECS, Site
+from crossckpt.formats.nntrainer.decode_layers import CODECS
+from crossckpt.formats.nntrainer.decode_operations import part_count, part_of_split
 from crossckpt.formats.nntrainer.ini import Ini
 from crossckpt.formats.nntrainer.section import Section
 from crossckpt.formats.nntrainer.stacking import with_levels_joined
@@ -44,10 +45,17 @@ def blueprint_of(ini: Ini) -> Blueprint:
     sections = {section.name: section for section in ini.layers}
     sources = order.sources_of(ini.layers)
     assembly, values = Assembly(ini.layers), dict[str, Value]()
+    reads, parts = {each.name: order.outputs_read(each, sources) for each in ini.layers}, dict[tuple[str, int], Value]()
     for name in order.running_order(sources):
         section = sections[name]
-        inputs = [values[source] for source in sources[name]] or [assembly.input(section)]
+        inputs = [parts.get(each, values[each[0]]) for each in reads[name]] or [assembly.input(section)]
         values[name] = _decode(Site(assembly, section, inputs))
+        if section.type == "split":
+            count = part_count(section, values[name].dims)
+            read = {number for own in reads.values() for source, number in own if source == name}
+            if len(read) != count or max(read) >= count:
+                raise section.error("split_number", f"the number of its outputs that layers read, {sorted(read)}")
+            parts |= {(name, each): part_of_split(assembly, section, values[name], each) for each in range(count)}
     if stuck := [section for section in ini.layers if section.name not in values]:
         raise UnreadableError(
             f"{stuck[0].place('input_layers')}: expected layers that lead back to an input, found a cycle. "
@@ -70,9 +78,22 @@ def blueprint_of(ini: Ini) -> Blueprint:
             raise section.error("type", "a layer that is no loss, since other layers read it")
 
     network = Network(tuple(assembly.inputs.values()), tuple(assembly.nodes.values()), tuple(outputs))
-    stored = tuple(each for name in order.storage_order(sources) for each in assembly.stored.get(name, []))
+    in_order = order.storage_order(order.with_multiouts(ini.layers, sources))
+    stored = _each_once([each for name in in_order for each in assembly.stored.get(name, [])])
     frozen = {each.name for each in stored if not each.is_trained}
     return Blueprint(with_levels_joined(network, frozen), stored, tuple(losses))
+
+
+def _each_once(uses: list[Stored]) -> tuple[Stored, ...]:
+    """A shared tensor is stored, and updated, by the layer that sorts first."""
+    once: dict[str, Stored] = {}
+    for position, each in enumerate(uses):
+        first = once.get(each.name, each)
+        if (first.layout.shape, first.is_trained) != (each.layout.shape, each.is_trained):
+            sharer = each.section if "shared_from" in each.section.values else first.section
+            raise sharer.error("shared_from", "a layer with weights of the same shape, and as trainable as this one")
+        once[each.name] = dataclasses.replace(first, is_shared=first is not each, late_position=position)
+    return tuple(once.values())
 
 
 def _decode(site: Site) -> Value:

@@ -1,45 +1,17 @@
 """Each type of layer section as core layers, with the layout of its tensors. Writing uses these layouts too."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, cast
 
 from crossckpt.core import layers as core
-from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.layout import Layout
 from crossckpt.core.shapes import ShapeError, show
-from crossckpt.formats.nntrainer.activations import ACTIVATIONS
-from crossckpt.formats.nntrainer.assembly import Assembly, Value, from_axis
+from crossckpt.formats.nntrainer import decode_operations as operations
+from crossckpt.formats.nntrainer.activations import ACTIVATIONS, IN_A_CELL
+from crossckpt.formats.nntrainer.assembly import Site, Value, from_axis
 from crossckpt.formats.nntrainer.section import Section
-
-
-@dataclass(frozen=True)
-class Site:
-    assembly: Assembly
-    section: Section
-    values: Sequence[Value]
-
-    @property
-    def x(self) -> Value:
-        if len(self.values) != 1:
-            raise self.section.error("input_layers", "one layer")
-        return self.values[0]
-
-    @property
-    def has_bias(self) -> bool:
-        return not self.section.flag("disable_bias")
-
-    def add(self, layer: core.Layer, shape: tuple[int, ...], layouts: dict[str, Layout] | None = None) -> Value:
-        """Applies the layer to the input in this shape. Without `layouts`, tensors are stored as the core has them."""
-        layouts = layouts or {role: Layout.stored(*spec.shape) for role, spec in layer.tensor_specs().items()}
-        return self.assembly.add(self.section, layer, self.assembly.view(self.section, self.x, shape), layouts=layouts)
-
-    def axis(self, default: int) -> int:
-        return int(self.section.choice("axis", ("1", "2", "3"), str(default)))
-
-    def refusal(self, what: str) -> UnsupportedError:
-        return UnsupportedError(f"{self.section.place()}: {what} is not supported. Change the layer, or leave it out.")
 
 
 def _unchanged(site: Site) -> Value:
@@ -141,12 +113,20 @@ def _layer_normalization(site: Site) -> Value:
     return site.add(layer, from_axis(dims, min(axes)))
 
 
+def _in_a_cell(site: Site, key: str, default: str) -> core.Activation:
+    name = site.section.choice(key, [*ACTIVATIONS, "none"], default)
+    if name not in IN_A_CELL:
+        raise site.refusal(f"{site.section.type} with {key} = {name}")
+    return IN_A_CELL[name]
+
+
 def _recurrent(site: Site) -> Value:
     section, (channels, steps, features) = site.section, site.x.dims
     cell = cast(Literal["lstm", "gru", "rnn"], section.type)
-    activation = section.choice("hidden_state_activation", [*ACTIVATIONS, "none"], "tanh")
-    if activation != "tanh" and (cell, activation) != ("rnn", "relu"):
-        raise site.refusal(f"{cell} with hidden_state_activation = {activation}")
+    candidate, gate = (
+        _in_a_cell(site, "hidden_state_activation", "tanh"),
+        _in_a_cell(site, "recurrent_activation", "sigmoid"),
+    )
     if channels != 1:
         raise ShapeError(f"expects one channel, found rows of {show(site.x.dims)}")
     layer = core.Recurrent(
@@ -155,7 +135,9 @@ def _recurrent(site: Site) -> Value:
         section.integer("unit"),
         bidirectional=section.flag("bidirectional"),
         biases=0 if not site.has_bias else 1 if section.flag("integrate_bias") else 2,
-        activation="relu" if activation == "relu" else "tanh",
+        activation="relu" if candidate.kind == "relu" else "tanh" if candidate.kind == "tanh" else candidate,
+        gate_activation=None if gate.kind == "sigmoid" else gate,
+        reset_after=section.flag("reset_after", True),
     )
     layouts = {}
     for role, spec in layer.tensor_specs().items():
@@ -179,6 +161,14 @@ def _combined(site: Site, layer: core.Layer, axis: int) -> Value:
 
 def _addition(site: Site) -> Value:
     return _combined(site, core.Elementwise("add"), 3)
+
+
+def _of_two(site: Site) -> Value:
+    if len(site.values) != 2:
+        raise site.section.error("input_layers", "two layers")
+    if site.values[0].dims != site.values[1].dims:
+        raise site.refusal("broadcasting between rows of different shapes")
+    return _combined(site, core.Elementwise(cast(Literal["add", "subtract", "multiply"], site.section.type)), 3)
 
 
 def _concat(site: Site) -> Value:
@@ -225,10 +215,16 @@ _WEIGHTED = f"{_DECAY} weight_regularizer weight_regularizer_constant weight_ini
 _SLIDING = f"{_WEIGHTED} filters kernel_size stride padding dilation"
 _NORMALIZING = f"{_DECAY} axis epsilon gamma_initializer beta_initializer"
 _RECURRENT = f"{_WEIGHTED} unit hidden_state_activation return_sequences integrate_bias dropout_rate"
+_ATTENDING = (
+    "num_heads projected_key_dim projected_value_dim output_shape dropout_rate return_attention_weight "
+    "average_attention_weight"
+)
 
 CODECS = {
     "activation": Codec(_activation),
+    **dict.fromkeys(["add", "subtract", "multiply"], Codec(_of_two, "inplace inplace_direction")),
     "addition": Codec(_addition),
+    "attention": Codec(operations.attention, "scaled_dot_product causal_mask"),
     "batch_normalization": Codec(
         _batch_normalization, f"{_NORMALIZING} momentum moving_mean_initializer moving_variance_initializer"
     ),
@@ -247,9 +243,15 @@ CODECS = {
     "layer_normalization": Codec(_layer_normalization, _NORMALIZING),
     "lstm": Codec(_recurrent, f"{_RECURRENT} recurrent_activation bidirectional max_timestep"),
     "mse": Codec(_unchanged),
+    "multi_head_attention": Codec(operations.multi_head_attention, f"{_WEIGHTED} {_ATTENDING}"),
     "multiout": Codec(_unchanged),
+    "negative": Codec(operations.negative, "inplace"),
     "permute": Codec(_permute, "direction"),
     "pooling2d": Codec(_pooling2d, "pooling pool_size stride padding"),
+    **dict.fromkeys(["reduce_mean", "reduce_sum"], Codec(operations.reduction, "axis")),
     "reshape": Codec(_reshape, "target_shape"),
     "rnn": Codec(_recurrent, _RECURRENT),
+    "slice": Codec(operations.slice_, "axis start_index end_index"),
+    "split": Codec(operations.split, "axis split_number"),
+    "upsample2d": Codec(operations.upsample2d, "upsample kernel_size"),
 }

@@ -13,6 +13,7 @@ from crossckpt.core.schedules import Constant, Cosine, Exponential, Piecewise, P
 from crossckpt.formats.nntrainer.assembly import Stored
 from crossckpt.formats.nntrainer.blueprint import Blueprint
 from crossckpt.formats.nntrainer.ini import OPTIMIZER, SCHEDULER, Ini
+from crossckpt.formats.nntrainer.precision import uses_half
 from crossckpt.formats.nntrainer.section import Section
 from crossckpt.formats.nntrainer.support import OLD_STYLE_KEYS
 
@@ -68,7 +69,7 @@ def training_of(ini: Ini, blueprint: Blueprint) -> Training:
         findings.append(Finding("approximated", "clip_grad_by_norm", detail))
     # In float32, nntrainer scales the gradient of an mse layer and never scales it back. `loss = mse` is not reached.
     scaled = sum(layer.type == "mse" for layer in ini.layers)
-    scale = six_decimals(ini.model.real("loss_scale", 1.0)) or 1.0
+    scale = 1.0 if uses_half(ini) else six_decimals(ini.model.real("loss_scale", 1.0)) or 1.0
     is_uniform = scaled == len(blueprint.losses)
     if scale != 1 and scaled and not is_uniform:
         detail = f"nntrainer multiplies the gradient of the mse layers alone by {scale:g}, and crossckpt of none"

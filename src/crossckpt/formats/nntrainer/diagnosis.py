@@ -79,8 +79,8 @@ def _causes(content: Buffer, ini: Ini, blueprint: Blueprint, expected: FileMap) 
     if marker != expected.weights_end:
         if len(content) - half in ((4, 12, 12 + moments) if is_marked else (0, 8)):
             yield (
-                "Its size fits weights in half precision (FP16), which crossckpt does not read, unless it was cut at "
-                "exactly that byte"
+                "Its size fits weights in half precision, for which [Model] needs model_tensor_type = FP16-FP16, "
+                "unless it was cut at exactly that byte"
             )
         yield from _other_width(content, ini, blueprint)
     yield from _other_settings(content, ini, blueprint)

@@ -23,7 +23,7 @@ from crossckpt.formats.nntrainer.encode_training import Target, encode_training
 from crossckpt.formats.nntrainer.gradients import overwritten
 from crossckpt.formats.nntrainer.ini import MODEL, OPTIMIZER, RESERVED, SCHEDULER, Ini
 from crossckpt.formats.nntrainer.origin import recall
-from crossckpt.formats.nntrainer.releases import V0_3, V0_5, V0_6, Release
+from crossckpt.formats.nntrainer.releases import V0_3, V0_4, V0_5, V0_6, Release
 from crossckpt.formats.nntrainer.section import Note, Section, as_dims
 from crossckpt.formats.nntrainer.support import LAYER_RELEASE_KEYS, MODEL_RELEASE_KEYS
 
@@ -41,6 +41,7 @@ class Draft:
     factor: float
     own_dialect: Dialect | None
     findings: list[Finding]
+    shares_late: bool = False
 
 
 def draft_for(checkpoint: Checkpoint, named: Release | None) -> Draft:
@@ -56,6 +57,8 @@ def draft_for(checkpoint: Checkpoint, named: Release | None) -> Draft:
     else:
         draft = _new_draft(checkpoint, network, own, named)
 
+    is_late = draft.release == V0_6 if named else bool(dialect and dialect.shares_late)
+    draft.shares_late = is_late and any(each.is_shared for each in draft.blueprint.stored)
     own_type = optimizer_type(own) if own else ""
     is_clipped = bool(draft.own_dialect and draft.own_dialect.clipped) and draft.release == V0_5
     keeps_dialect = draft.own_dialect is not None and (named is None or is_clipped)
@@ -97,7 +100,7 @@ def _new_draft(checkpoint: Checkpoint, network: Network, own: Ini | None, named:
     is_for_training = bool(checkpoint.objective or checkpoint.optimizer)
     batch_size = checkpoint.run.batch_size or (_DEFAULT_BATCH_SIZE if is_for_training else 1)
     loss = encode_loss(network, checkpoint.objective, batch_size)
-    adapted = adapt_tensors(checkpoint, loss.network)
+    adapted = adapt_tensors(checkpoint, loss.network, shares=named in (V0_4, V0_5))
     counters = [name for node in adapted.network.nodes if (name := node.tensors.get("num_batches_tracked"))]
     ahead = {name: int(adapted.tensors[name].numpy()) - checkpoint.iteration for name in counters}
     outline = encode_network(adapted.network, ahead)
@@ -113,7 +116,7 @@ def _new_draft(checkpoint: Checkpoint, network: Network, own: Ini | None, named:
 
     findings = [*_interface_findings(network, release), *loss.findings, *adapted.findings, *outline.findings]
     if named is None and release == V0_6 and own is None:
-        findings.append(Finding("interface", "release", "one of the activations needs nntrainer 0.6"))
+        findings.append(Finding("interface", "release", "one of the layers needs nntrainer 0.6"))
     if loss.types and loss.factor != 1:
         detail = (
             f"nntrainer's is the source's divided by {loss.factor:g}; the optimizer is rescaled to take the same steps"

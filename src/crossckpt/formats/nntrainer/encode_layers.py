@@ -71,7 +71,10 @@ def encode_layer(site: Site) -> Placed:
 
 def _dense(layer: core.Dense, site: Site) -> Placed:
     values = {"type": "fully_connected", "unit": layer.out_features, "disable_bias": None if layer.bias else True}
-    return site.add(values, site.rows())
+    owners, weight = site.outline.owners, site.node.tensors["weight"]
+    placed = site.add({**values, "shared_from": owners.get(weight)}, site.rows())
+    owners.setdefault(weight, placed.section)
+    return placed
 
 
 def _embedding(layer: core.Embedding, site: Site) -> Placed:
@@ -149,11 +152,39 @@ def _epsilon(value: float) -> str:
     return number(max(value, 1e-30))
 
 
+def _in_a_cell(layer: core.Activation) -> str:
+    name = "none" if layer.kind == "identity" else activations.name_of(layer)
+    if name is None or name not in activations.IN_A_CELL:
+        raise Refusal(f"nntrainer's recurrent layers cannot train with this {layer.kind}")
+    return name
+
+
+def _attention(layer: core.SelfAttention, site: Site) -> Placed:
+    x = site.rows()
+    if not layer.projects and layer.heads == 1 and not layer.dropout:
+        return site.add({"type": "attention", "scaled_dot_product": True, "causal_mask": layer.causal or None}, x, x)
+    if layer.causal or not layer.projects or layer.packed:
+        raise Refusal("nntrainer's multi-head attention always projects, and has no causal mask of its own")
+    values = {
+        "type": "multi_head_attention",
+        "num_heads": layer.heads,
+        "projected_key_dim": layer.head_size,
+        "output_shape": layer.out_features,
+        "disable_bias": None if layer.bias else True,
+        "dropout_rate": number(layer.dropout) if layer.dropout else None,
+    }
+    return site.add(values, x, x, x)
+
+
 def _recurrent(layer: core.Recurrent, site: Site) -> Placed:
     if layer.bidirectional and layer.cell != "lstm":
         raise Refusal(f"nntrainer has a bidirectional lstm, but no bidirectional {layer.cell}")
-    if not layer.is_standard:
-        raise Refusal("nntrainer's recurrent layers lack one of its settings")
+    if layer.peepholes:
+        raise Refusal("nntrainer's lstm has no peepholes")
+    candidate, gate = (
+        _in_a_cell(layer.candidate_activation),
+        _in_a_cell(layer.gate_activation or core.Activation("sigmoid")),
+    )
     x, node = site.rows(), site.node
     for level in range(layer.depth):
         whole_sequence = level < layer.depth - 1 or not site.ends_at_last_step
@@ -164,7 +195,9 @@ def _recurrent(layer: core.Recurrent, site: Site) -> Placed:
             "bidirectional": layer.bidirectional or None,
             "integrate_bias": layer.biases == 1 or None,
             "disable_bias": layer.biases == 0 or None,
-            "hidden_state_activation": None if layer.activation == "tanh" else layer.activation,
+            "hidden_state_activation": None if candidate == "tanh" else candidate,
+            "recurrent_activation": None if gate == "sigmoid" else gate,
+            "reset_after": None if layer.reset_after else False,
         }
         tensors = {
             role.replace(suffix, first): name
@@ -179,9 +212,32 @@ def _recurrent(layer: core.Recurrent, site: Site) -> Placed:
 
 
 def _select(layer: core.Select, site: Site) -> Placed:
-    if math.prod(site.values[0].dims) != math.prod(site.shape_after):
-        raise Refusal("nntrainer selects only the last step of a recurrent layer that nothing else reads")
-    return site.values[0]
+    if math.prod(site.values[0].dims) == math.prod(site.shape_after):
+        return site.values[0]
+    index = layer.index % site.shapes[0][position(site.shapes[0], layer.axis)]
+    return _slice(core.Slice(layer.axis, index, index + 1), site)
+
+
+def _slice(layer: core.Slice, site: Site) -> Placed:
+    x, axis = site.rows(), _axis(site.shapes[0], layer.axis)
+    kept = range(x.dims[axis - 1])[layer.start : layer.stop]
+    values = {"type": "slice", "axis": axis, "start_index": kept.start + 1, "end_index": kept.stop + 1}
+    return site.add(values, x, dims=as_dims(len(kept) if at == axis else size for at, size in enumerate(x.dims, 1)))
+
+
+def _upsample(layer: core.Upsample, site: Site) -> Placed:
+    values = {"type": "upsample2d", "upsample": "nearest", "kernel_size": (1, *layer.scale)[-2:]}
+    return site.add(values, site.image(), dims=_as_image(site.shape_after))
+
+
+def _scale_shift(layer: core.ScaleShift, site: Site) -> Placed:
+    if layer.shift or abs(layer.scale) != 1:
+        raise Refusal("nntrainer has no layer that scales or shifts by a constant")
+    return site.values[0] if layer.scale == 1 else site.add({"type": "negative"}, site.rows())
+
+
+def _transposed(layer: core.ConvTranspose, site: Site) -> Placed:
+    raise Refusal("nntrainer's conv2dtranspose reads only as many cells of its input as its kernel has")
 
 
 def _activation(layer: core.Activation, site: Site) -> Placed:
@@ -198,9 +254,16 @@ def _activation(layer: core.Activation, site: Site) -> Placed:
 
 
 def _softmax(layer: core.Softmax, site: Site) -> Placed:
-    if layer.log or _axis(site.shapes[0], layer.axis) != 3:
-        raise Refusal("nntrainer has no log softmax" if layer.log else "nntrainer's softmax runs along the last axis")
-    return site.add({"type": "activation", "activation": "softmax"}, site.rows())
+    if layer.log:
+        raise Refusal("nntrainer has no log softmax")
+    values, x, axis = {"type": "activation", "activation": "softmax"}, site.rows(), _axis(site.shapes[0], layer.axis)
+    if axis == 3:
+        return site.add(values, x)
+    # nntrainer's runs along the last axis, so that is swapped in and out.
+    direction = (3, 2, 1) if axis == 1 else (1, 3, 2)
+    swap = {"type": "permute", "direction": direction}
+    swapped = Placed(site.outline.add(f"{site.node.name}_in", swap, [x]), as_dims(x.dims[at - 1] for at in direction))
+    return Placed(site.outline.add(f"{site.node.name}_out", swap, [site.add(values, swapped)]), x.dims)
 
 
 def _dropout(layer: core.Dropout, site: Site) -> Placed:
@@ -231,10 +294,11 @@ def _concat(layer: core.Concat, site: Site) -> Placed:
 
 
 def _elementwise(layer: core.Elementwise, site: Site) -> Placed:
-    if layer.kind != "add":
-        raise Refusal(f"nntrainer adds its layers' outputs, and has no {layer.kind}")
+    if layer.kind != "add" and (layer.kind not in ("subtract", "multiply") or len(site.values) != 2):
+        raise Refusal(f"nntrainer has no {layer.kind} of {len(site.values)} layers' outputs")
     dims = site.values[0].dims
-    return site.add({"type": "addition"}, *(site.outline.reshaped(value, dims) for value in site.values), dims=dims)
+    values = {"type": "addition"} if layer.kind == "add" else {"type": layer.kind, "inplace": False}
+    return site.add(values, *(site.outline.reshaped(value, dims) for value in site.values), dims=dims)
 
 
 _ENCODERS: dict[type, Callable[[Any, Site], Placed]] = {
@@ -242,6 +306,7 @@ _ENCODERS: dict[type, Callable[[Any, Site], Placed]] = {
     core.BatchNorm: _batch_norm,
     core.Concat: _concat,
     core.Conv: _conv,
+    core.ConvTranspose: _transposed,
     core.Dense: _dense,
     core.Dropout: _dropout,
     core.Elementwise: _elementwise,
@@ -253,7 +318,11 @@ _ENCODERS: dict[type, Callable[[Any, Site], Placed]] = {
     core.Pool: _pool,
     core.Recurrent: _recurrent,
     core.Reshape: _rearranged,
+    core.ScaleShift: _scale_shift,
     core.Select: _select,
+    core.SelfAttention: _attention,
+    core.Slice: _slice,
     core.Softmax: _softmax,
     core.StopGradient: _stop_gradient,
+    core.Upsample: _upsample,
 }

@@ -1,12 +1,13 @@
 """A source's loss as nntrainer's, which differs by a factor and wants its softmax or sigmoid in the network."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Activation, Softmax
+from crossckpt.core.layers import Activation, Permute, Softmax
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Network, Node
 from crossckpt.core.objective import Loss, Objective
@@ -28,8 +29,8 @@ class EncodedLoss:
 
 
 def encode_loss(network: Network, objective: Objective | None, batch_size: int) -> EncodedLoss:
+    network, losses, moved = _with_classes_last(network, objective.losses if objective else ())
     shapes = fixed_shapes(network)
-    losses = objective.losses if objective else ()
     rows = {loss.output: shapes[network.node_of(loss.output).name] for loss in losses}
     factors = [_factor(loss, rows[loss.output], batch_size) for loss in losses]
     obstacles = [_obstacle(loss, network, rows[loss.output]) for loss in losses]
@@ -40,6 +41,7 @@ def encode_loss(network: Network, objective: Objective | None, batch_size: int) 
         loss.output for loss in losses if loss.output_is == "logits" and not _is_log(network.node_of(loss.output))
     }
     network, findings = _without_log_softmax(network)
+    findings += moved
     if obstacle := next(filter(None, obstacles), None):
         detail = f"nntrainer cannot train with it: {obstacle}. The .ini has no loss"
         return EncodedLoss(network, {}, 1.0, (*findings, Finding("dropped", "loss", detail)))
@@ -59,6 +61,32 @@ def encode_loss(network: Network, objective: Objective | None, batch_size: int) 
             findings.append(Finding("approximated", "loss", detail))
     types = {loss.output: _TYPES[loss.kind] for loss in losses}
     return EncodedLoss(network, types, factors[0] if factors else 1.0, tuple(findings))
+
+
+def _with_classes_last(network: Network, losses: Sequence[Loss]) -> tuple[Network, list[Loss], list[Finding]]:
+    """nntrainer's cross entropy takes its classes from the last axis, so any other output is turned."""
+    turned, findings = [], []
+    for loss in losses:
+        last = network.node_of(loss.output)
+        row = fixed_shapes(network)[last.name]
+        at = position(row, loss.class_axis) + 1 if loss.kind == "cross_entropy" and row else len(row)
+        is_softmax = isinstance(last.layer, Softmax) and position(row, last.layer.axis) + 1 == at
+        if at == len(row) or not (is_softmax or loss.output_is == "logits"):
+            turned.append(loss)
+            continue
+        names = UniqueNames(network.shapes())
+        order = Permute((*(axis for axis in range(1, len(row) + 1) if axis != at), at))
+        added = [Node(names.claim("classes_last"), order, last.inputs if is_softmax else (last.name,))]
+        if is_softmax and isinstance(last.layer, Softmax):
+            added.append(Node(names.claim("softmax"), replace(last.layer, axis=-1), (added[0].name,)))
+        outputs = (replace(each, node=added[-1].name) if each.name == loss.output else each for each in network.outputs)
+        network = replace(network, nodes=(*network.nodes, *added), outputs=tuple(outputs))
+        turned.append(replace(loss, class_axis=-1))
+        detail = (
+            f"nntrainer has the classes on the last axis, of the output and of the labels, and the source on axis {at}"
+        )
+        findings.append(Finding("interface", loss.output, detail))
+    return network, turned, findings
 
 
 def _factor(loss: Loss, row: tuple[int, ...], batch_size: int) -> float:
@@ -82,6 +110,7 @@ def _obstacle(loss: Loss, network: Network, row: tuple[int, ...]) -> str | None:
     if loss.kind == "squared_error" or loss.output_is == "logits":
         return "it has no log softmax" if is_log and loss.kind != "cross_entropy" else None
     is_fused = isinstance(last.layer, Softmax) if loss.kind == "cross_entropy" else last.layer == _SIGMOID
+    is_fused &= not isinstance(last.layer, Softmax) or position(row, last.layer.axis) == len(row) - 1
     is_fused &= is_log == (loss.output_is == "log_probabilities")
     if not is_fused or any(last.name in node.inputs for node in network.nodes):
         return "its cross entropy needs a softmax or a sigmoid at the very end"

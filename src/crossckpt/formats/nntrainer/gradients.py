@@ -31,7 +31,26 @@ def gradient_findings(ini: Ini, blueprint: Blueprint, release: Release | None) -
         for name, who in overwritten(blueprint, release).items():
             detail = f"unless memory_optimization = false, {who} overwrites a value that its gradient needs"
             yield Finding("approximated", name, f"{detail}, {_CONSEQUENCE}")
+    yield from _section_findings(ini, blueprint, passing_back)
     yield from dropout_findings(network.nodes)
+
+
+def _section_findings(ini: Ini, blueprint: Blueprint, passing_back: set[str]) -> Iterator[Finding]:
+    nodes = {node.name: node for node in blueprint.network.nodes}
+    for section in ini.layers:
+        name = section.note.name or section.name
+        if "shared_from" in section.values and section.type != "fully_connected" and section.flag("trainable", True):
+            detail = f"nntrainer may not sum the gradients of a shared {section.type} over the layers that use it"
+            yield Finding("approximated", name, detail)
+        if name not in passing_back:
+            continue
+        if section.type == "slice":
+            yield Finding("approximated", name, f"nntrainer's gradient is not zero outside the slice, {_CONSEQUENCE}")
+        in_place = section.flag("inplace", section.type in ("add", "subtract"))
+        before = (nodes[each].layer for each in nodes[name].inputs if each in nodes)
+        if in_place and any(isinstance(layer, core.Activation | core.Softmax) for layer in before):
+            detail = "unless inplace = false, nntrainer overwrites a value that an activation's gradient needs"
+            yield Finding("approximated", name, f"{detail}, {_CONSEQUENCE}")
 
 
 def overwritten(blueprint: Blueprint, release: Release | None) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import heapq
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from crossckpt.core.errors import UnreadableError
@@ -33,6 +34,29 @@ def sources_of(layers: Sequence[Section]) -> dict[str, list[str]]:
         else:
             sources[layer.name] = [layers[position - 1].name]
     return sources
+
+
+def outputs_read(layer: Section, sources: Sources) -> list[tuple[str, int]]:
+    """Each layer that this one reads, with the number of the output."""
+    matches = (
+        [_CONNECTION.fullmatch(text) for text in layer.words("input_layers")] if "input_layers" in layer.values else []
+    )
+    numbers = [int(match[2] or 0) for match in matches if match]
+    return list(zip(sources[layer.name], numbers or [0], strict=False))
+
+
+def with_multiouts(layers: Sequence[Section], sources: Sources) -> dict[str, list[str]]:
+    """nntrainer puts a multiout after each output that is read twice. Behind a split, that changes the order."""
+    reads = {layer.name: outputs_read(layer, sources) for layer in layers}
+    counts = Counter(each for own in reads.values() for each in own)
+    added = {each: f"{each[0]}({each[1]})" for each, count in counts.items() if count > 1}
+    after: dict[str, dict[str, list[str]]] = {name: {} for name in reads}
+    for (name, _), multiout in added.items():
+        after[name][multiout] = [name]
+    realized = {}
+    for name, own in reads.items():
+        realized |= {name: [added.get(each, each[0]) for each in own], **after[name]}
+    return realized
 
 
 def readers_of(sources: Sources) -> dict[str, list[str]]:
@@ -80,6 +104,6 @@ def _source(layer: Section, text: str, by_name: Mapping[str, Section]) -> str:
     if match is None or match[1] not in by_name:
         raise layer.error("input_layers", f"names of layer sections, which {text[:60]!r} is not")
     # Every output of a multiout is the same value.
-    if int(match[2] or 0) and by_name[match[1]].type != "multiout":
+    if int(match[2] or 0) and by_name[match[1]].type not in ("multiout", "split"):
         raise layer.error("input_layers", f"output 0 of {match[1]}, which has no other")
     return match[1]

@@ -25,13 +25,17 @@ class Placed:
 
 @dataclass
 class Outline:
-    """`refusals` has a line for each layer that nntrainer cannot compute. `inputs` and `outputs` name sections."""
+    """`refusals` has a line for each layer that nntrainer cannot compute. `inputs` and `outputs` name sections.
+
+    owners: for a dense layer's weight, the first section that has it.
+    """
 
     sections: list[Section] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+    owners: dict[str, str] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)
     _names: UniqueNames = field(default_factory=lambda: UniqueNames(RESERVED))
 

@@ -11,7 +11,7 @@ from crossckpt.core.errors import UnreadableError, UnsupportedError
 from crossckpt.core.exchange import Hints
 from crossckpt.core.files import Buffer, first_bytes, map_file
 from crossckpt.core.findings import Finding
-from crossckpt.core.tensor import Tensor
+from crossckpt.core.tensor import Tensor, numpy_dtype
 from crossckpt.formats.nntrainer import binary, diagnosis, matching, pairing, releases
 from crossckpt.formats.nntrainer import ini as ini_files
 from crossckpt.formats.nntrainer.architecture import set_input_shape
@@ -22,6 +22,7 @@ from crossckpt.formats.nntrainer.decode_training import optimizer_section, optim
 from crossckpt.formats.nntrainer.gradients import gradient_findings
 from crossckpt.formats.nntrainer.ini import OPTIMIZER, Ini
 from crossckpt.formats.nntrainer.origin import origin_of
+from crossckpt.formats.nntrainer.precision import uses_half
 
 
 def recognizes(path: Path) -> bool:
@@ -42,7 +43,7 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     if hints.architecture:
         matching.name_tensors(ini, hints.architecture)
     blueprint, content = blueprint_of(ini), map_file(path)
-    layout = _fit(path, content, ini, blueprint, findings)
+    layout = _fit(path, content, ini, blueprint, release, findings)
     _follow_marker(path, layout, ini, blueprint, hints, findings)
     epoch, iteration = binary.counters_of(content) if layout.dialect.counters else (0, 0)
     if layout.dialect.counters and not is_named:
@@ -104,8 +105,16 @@ def _as_release_0_3(ini: Ini) -> None:
         layer.values |= {"integrate_bias": "true"} if layer.type in ("lstm", "rnn") else {}
 
 
-def _fit(path: Path, content: Buffer, ini: Ini, blueprint: Blueprint, findings: list[Finding]) -> FileMap:
-    if layout := binary.fitting_map(ini, blueprint.stored, content):
+def _fit(
+    path: Path,
+    content: Buffer,
+    ini: Ini,
+    blueprint: Blueprint,
+    release: releases.Release | None,
+    findings: list[Finding],
+) -> FileMap:
+    if layout := binary.fitting_map(ini, blueprint.stored, content, release):
+        findings += _sharing_findings(layout, release or ini.model.note.stamp)
         return layout
     layout = binary.file_map(ini, blueprint.stored, binary.WEIGHTS_ONLY)
     copies, rest = divmod(len(content), layout.size or 1)
@@ -117,6 +126,16 @@ def _fit(path: Path, content: Buffer, ini: Ini, blueprint: Blueprint, findings: 
             findings.append(Finding("dropped", path.name, f"{detail}; one is read"))
             return layout
     raise diagnosis.misfit_error(path, content, ini, blueprint)
+
+
+def _sharing_findings(layout: FileMap, known_origin: object) -> Iterator[Finding]:
+    dialect, stored = layout.dialect, [piece.stored for piece in layout.weights]
+    shared = ", ".join(each.name for each in stored if each.is_shared)
+    if dialect.shares_late and dialect.moments:
+        yield Finding("assumed", shared, "nntrainer 0.6 saves no moments for a shared tensor, so they are zero")
+    elif not (known_origin or dialect.moments) and stored != sorted(stored, key=lambda each: each.late_position):
+        detail = "it is read at its first layer, as 0.5 stores it; for a file from 0.6, pass --from nntrainer@0.6"
+        yield Finding("assumed", shared, detail)
 
 
 def _follow_marker(
@@ -138,7 +157,11 @@ def _follow_marker(
 def _tensor(content: Buffer, piece: Piece) -> Tensor:
     count = piece.stored.layout.size
     return piece.stored.layout.decode(
-        Tensor((count,), "float32", lambda: np.frombuffer(content, "<f4", count, piece.offset))
+        Tensor(
+            (count,),
+            piece.dtype,
+            lambda: np.frombuffer(content, numpy_dtype(piece.dtype).newbyteorder("<"), count, piece.offset),
+        )
     )
 
 
@@ -165,6 +188,9 @@ def _batch_counts(ini: Ini, blueprint: Blueprint, iteration: int) -> dict[str, T
 def _state_findings(layout: FileMap, ini: Ini, blueprint: Blueprint, iteration: int) -> Iterator[Finding]:
     dialect, kind = layout.dialect, optimizer_type(ini)
     restart = "--fresh-optimizer restarts the iteration too"
+    if uses_half(ini):
+        detail = "nntrainer computes in half precision, from float32 weights that it does not save; here it is float32"
+        yield Finding("approximated", "precision", detail)
     if layout.left_out:
         detail = (
             "nntrainer 0.5.0 does not save running statistics under clip_grad_by_norm, so they are mean 0, variance 1"

@@ -12,7 +12,10 @@ SINCE: dict[str, Release] = {
     **dict.fromkeys(["conv1d", "identity", "layer_normalization", "leaky_relu", "reshape", "step"], V0_4),
     # 0.3 has these too, with other keys, other formulas, or an order in the file that is not known.
     **dict.fromkeys(["addition", "concat", "dropout", "embedding", "gru", "input_layers", "lstm", "rnn", "axis"], V0_4),
+    **dict.fromkeys(["attention", "multi_head_attention", "reduce_mean", "shared_from", "split"], V0_4),
     "swish": V0_5,
+    **dict.fromkeys(["add", "multiply", "negative", "reduce_sum", "slice", "subtract", "upsample2d"], V0_6),
+    **dict.fromkeys(["causal_mask", "scaled_dot_product"], V0_6),
     **dict.fromkeys(["elu", "gelu", "mish", "selu", "sigmoid_gelu", "softplus", "tanh_gelu"], V0_6),
     **dict.fromkeys(["adamw", "cosine", "linear"], V0_6),
 }

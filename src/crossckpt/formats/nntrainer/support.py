@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from crossckpt.core.errors import UnreadableError, UnsupportedError
 from crossckpt.formats.nntrainer.decode_layers import CODECS
 from crossckpt.formats.nntrainer.ini import Ini
+from crossckpt.formats.nntrainer.precision import ONLY_FLOAT32, TENSOR_TYPES, types_of
 from crossckpt.formats.nntrainer.section import Section, suggestion
 
-# The keys that move memory or name a data type. Releases disagree on them, and their defaults are all that we read.
+# The keys that move memory or name a data type. Releases disagree on them.
 MODEL_RELEASE_KEYS = [
     "memory_swap", "memory_swap_path", "memory_swap_lookahead", "fsu", "fsu_path", "fsu_lookahead", "model_tensor_type",
     "tensor_format", "loss_scale",
@@ -28,15 +29,11 @@ _ONLY = {
     "distribute": "false",
     "end_dimension": "3",
     "lora_rank": "",
-    "model_tensor_type": "fp32-fp32",
     "normalization": "false",
-    "recurrent_activation": "sigmoid",
-    "reset_after": "true",
-    "shared_from": "",
+    "return_attention_weight": "none",
     "standardization": "false",
     "start_dimension": "1",
     "tensor_format": "nchw",
-    "weight_dtype": "fp32",
 }
 
 
@@ -63,5 +60,10 @@ def _unsupported(section: Section, ini: Ini) -> Iterator[str]:
     for key, only in _ONLY.items():
         if section.word(key, only) != only:
             yield f"{section.place(key)}: {key} = {section.values[key][:60]}" + (f" (only {only} is)" if only else "")
-    if section.type != "dropout" and section.real("dropout_rate", 0.0):
+    for key, known in [("model_tensor_type", TENSOR_TYPES), ("weight_dtype", ("fp32", "fp16"))]:
+        if section.word(key, known[0]) not in known:
+            yield f"{section.place(key)}: {key} = {section.values[key][:60]} (only FP32 and FP16 are)"
+    if section.type in ONLY_FLOAT32 and "fp16" in types_of(ini, section):
+        yield f"{section.place('type')}: a {section.type} in half precision"
+    if section.type not in ("dropout", "multi_head_attention") and section.real("dropout_rate", 0.0):
         yield f"{section.place('dropout_rate')}: dropout inside a recurrent layer"

@@ -14,14 +14,15 @@ from crossckpt.core.errors import CrossckptError, UnsupportedError, UsageError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding
 from crossckpt.core.plain_training import as_plain_training
-from crossckpt.core.tensor import Tensor, raw_bytes
+from crossckpt.core.tensor import Tensor, numpy_dtype, raw_bytes
 from crossckpt.formats.nntrainer import binary, pairing, releases
 from crossckpt.formats.nntrainer import ini as ini_files
-from crossckpt.formats.nntrainer.adapt_tensors import as_float32
+from crossckpt.formats.nntrainer.adapt_tensors import as_float32, third_of
 from crossckpt.formats.nntrainer.binary import FULL_ADAM, MARKERS, SLOTS, Dialect, FileMap, Piece
 from crossckpt.formats.nntrainer.decode_training import optimizer_type
 from crossckpt.formats.nntrainer.draft import Draft, draft_for
 from crossckpt.formats.nntrainer.gradients import gradient_findings
+from crossckpt.formats.nntrainer.nearest_rules import with_nearest_rules
 from crossckpt.formats.nntrainer.section import Section, Stamp
 
 # nntrainer takes spaces out of a value, and reads the others of these as syntax.
@@ -38,12 +39,13 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
         )
     named = releases.parse(release) if release else None
     checkpoint, left_out = as_plain_training(checkpoint, "nntrainer")
+    checkpoint, replaced = with_nearest_rules(checkpoint)
     draft = draft_for(checkpoint, named)
     layout = binary.file_map(draft.ini, draft.blueprint.stored, _dialect(checkpoint, draft))
 
     def encoded(piece: Piece) -> memoryview:
         tensor = piece.stored.layout.encode(_tensor(checkpoint, draft, piece))
-        return raw_bytes(tensor.numpy().astype("<f4", copy=False))
+        return raw_bytes(tensor.numpy().astype(numpy_dtype(piece.dtype).newbyteorder("<"), copy=False))
 
     def fill(stream: BinaryIO) -> None:
         stream.writelines(map(encoded, layout.weights))
@@ -54,6 +56,7 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
 
     findings = [
         *left_out,
+        *replaced,
         *draft.findings,
         *gradient_findings(draft.ini, draft.blueprint, named),
         *_state_findings(checkpoint, draft, layout),
@@ -74,7 +77,8 @@ def _dialect(checkpoint: Checkpoint, draft: Draft) -> Dialect:
     lacks_counters = own and (checkpoint.iteration or checkpoint.epoch) and not own.counters
     if own and not lacks_moments and not lacks_counters:
         return own
-    return replace(FULL_ADAM if is_adam else Dialect(), clipped=bool(own and own.clipped))
+    late = own.shares_late if own else draft.shares_late
+    return replace(FULL_ADAM if is_adam else Dialect(), clipped=bool(own and own.clipped), shares_late=late)
 
 
 def _tensor(checkpoint: Checkpoint, draft: Draft, piece: Piece) -> Tensor:
@@ -85,6 +89,7 @@ def _tensor(checkpoint: Checkpoint, draft: Draft, piece: Piece) -> Tensor:
     slot = checkpoint.slots.get(source, {}).get(piece.slot) if source else None
     if slot is None:
         return Tensor.zeros(piece.stored.layout.shape, "float32")
+    slot = third_of(slot, draft.adapted.thirds[name]) if name in draft.adapted.thirds else slot
     return as_float32(slot, draft.factor ** -(1 + SLOTS.index(piece.slot)))
 
 
@@ -162,7 +167,7 @@ def _state_findings(checkpoint: Checkpoint, draft: Draft, layout: FileMap) -> It
     if (
         kind == "adam"
         and dialect.counters
-        and dialect != replace(FULL_ADAM, clipped=dialect.clipped)
+        and dialect != replace(FULL_ADAM, clipped=dialect.clipped, shares_late=dialect.shares_late)
         and draft.own_dialect
     ):
         detail = "nntrainer 0.4 and later misread the counters in the source's layout; --to nntrainer@0.5 cures that"
@@ -177,6 +182,10 @@ def _state_findings(checkpoint: Checkpoint, draft: Draft, layout: FileMap) -> It
         yield Finding("dropped", ", ".join(moved), detail)
     if any(tensor.dtype == "float64" for tensor in draft.adapted.tensors.values()):
         yield Finding("approximated", "precision", "float64 tensors are rounded to nntrainer's float32")
+    if any(each.dtype == "float16" != draft.adapted.tensors[each.stored.name].dtype for each in layout.weights):
+        yield Finding(
+            "approximated", "precision", "weights are rounded to the .ini's FP16; --to nntrainer@0.6 writes FP32"
+        )
     if checkpoint.normalizer:
         yield Finding("dropped", "normalizer", "nntrainer has no place for it, so feed it data that is normalized")
     if checkpoint.run.position:
