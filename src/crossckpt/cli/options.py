@@ -36,7 +36,7 @@ _SOURCE_OPTIONS = [
     ),
     click.option("--input-shape", metavar="1,28,28", callback=_shape, help="The shape of one input row."),
     click.option("--loss", metavar="NAME", help="mse, mae, cross-entropy, binary-cross-entropy, l2 (DJL), ..."),
-    click.option("--optimizer", metavar="NAME", help="sgd, momentum, nesterov, adam or adamw."),
+    click.option("--optimizer", metavar="NAME", help="sgd, momentum, nesterov, adam, adamw, rmsprop, ..."),
     click.option("--lr", type=float, help="A fixed learning rate."),
     click.option(
         "--rename",

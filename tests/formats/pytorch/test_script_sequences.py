@@ -5,11 +5,13 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 
 import crossckpt
 from crossckpt.core.layers import Activation, Dense, Permute, Recurrent
 from crossckpt.core.objective import Loss, Objective, Penalty
 from tests.builders import chain, checkpoint_of
+from tests.formats.dl4j.cases import Recorded
 from tests.formats.pytorch.torch_runs import findings_of, resume, train
 from tests.support import largest_error, relative_error
 
@@ -63,3 +65,33 @@ def test_segments_carry_the_state_without_its_gradient(tmp_path, gates):
         assert relative_error(train(model, optimizer, script.segments(model, x, y), script.loss), expected) < 1e-6
     assert largest_error(model.l1.state_dict(), lstm.state_dict()) < 1e-6
     assert torch.allclose(model(x), lstm(x.transpose(1, 2))[0].transpose(1, 2), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("case", "segment_length"),
+    [("masked_last_step", None), ("masked_attention_pool", None), ("masked_each_step", None), ("masked_each_step", 3)],
+)
+def test_the_masked_model_takes_the_engines_steps_on_padded_sequences(tmp_path, case, segment_length):
+    recorded = Recorded(case)
+    run, size = crossckpt.load(recorded.zip), recorded.batch_size
+    run = dataclasses.replace(run, objective=replace(run.objective, segment_length=segment_length))
+    crossckpt.save(run, tmp_path / "m.pt")
+    script, saved = resume(tmp_path / "m.pt")[0], torch.load(tmp_path / "m.pt", weights_only=True)
+    (model := script.MaskedModel()).load_state_dict(saved["model"])
+    (optimizer := script.make_optimizer(model)).load_state_dict(saved["optimizer"])
+    data = {name: torch.tensor(array) for name, array in recorded.data.items()}
+    losses = []
+    for start in range(0, len(data["x"]), size):
+        rows = {name: array[start : start + size] for name, array in data.items()}
+        batch = ((rows["x"], rows["x_mask"]), *(rows[name] for name in ("y", "y_mask") if name in rows))
+        for piece in script.segments(model, *batch) if segment_length else [batch]:
+            optimizer.zero_grad()
+            (loss := script.loss(model, *piece)).backward()
+            optimizer.step()
+            losses.append(loss.item())
+    trainer = crossckpt.Trainer(run)
+    assert relative_error(losses, trainer.train(recorded.data, batch_size=size, shuffle=False)) < 1e-5
+    expected = {name: tensor.numpy() for name, tensor in trainer.checkpoint.tensors.items()}
+    assert largest_error(model.state_dict(), expected) < 1e-4
+    if (case, segment_length) == ("masked_last_step", None):
+        assert relative_error(losses, recorded.expected["losses"]) < 1e-5

@@ -77,7 +77,7 @@ def _self_attention(
     dropout: float = 0.0,
     training: bool = False,
 ) -> Flow:
-    tensors = {}
+    tensors: dict[str, object] = {}
     for prefix, (weight, bias) in zip(_PROJECTIONS[len(projections)], projections, strict=True):
         tensors |= {f"{prefix}weight": weight, f"{prefix}bias": bias}
     if len({bias is None for _, bias in projections}) > 1:

@@ -121,7 +121,8 @@ def embedding(
 
 
 def prelu(builder: Builder, input: object, weight: object) -> Flow:
-    return builder.add(layers.PRelu(*weight_shape(weight)), input, tensors={"weight": weight})
+    (slopes,) = weight_shape(weight)
+    return builder.add(layers.PRelu(slopes), input, tensors={"weight": weight})
 
 
 def layer_norm(

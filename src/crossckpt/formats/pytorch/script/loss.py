@@ -66,12 +66,15 @@ def reads_logits(loss: Loss, network: Network) -> bool:
     )
 
 
-def loss_definitions(objective: Objective | None, network: Network, *, notes_rows: bool) -> list[str]:
+def loss_definitions(
+    objective: Objective | None, network: Network, *, notes_rows: bool, has_masked_model: bool
+) -> list[str]:
     if objective is None:
         return [*[_LAST_BATCH] * notes_rows, _NO_LOSS]
     masked = any(_is_sequence(loss, network) for loss in objective.losses)
     logits = ", logits=True" * any(reads_logits(loss, network) for loss in objective.losses)
-    inputs = "*in_order(x, Model.input_shapes)" if network.inputs[1:] else "x"
+    takes_several = bool(network.inputs[1:]) or has_masked_model
+    inputs = f"*in_order(x, {'Masked' * has_masked_model}Model.input_shapes)" if takes_several else "x"
     lines = ['"""The loss that the source prints for this batch, with the gradient that it steps along."""']
     names = [output.name for output in network.outputs]
     if names[1:]:
@@ -96,7 +99,7 @@ def loss_definitions(objective: Objective | None, network: Network, *, notes_row
         lines += ["", *_penalty_lines(penalties), "return total + penalty"]
     else:
         lines[-1] = f"return {lines[-1].removeprefix('total = ')}"
-    helpers = [_LAST_BATCH] * notes_rows + [_IN_ORDER] * bool(names[1:] or network.inputs[1:]) + [_DENSE_LABELS]
+    helpers = [_LAST_BATCH] * notes_rows + [_IN_ORDER] * bool(names[1:] or takes_several) + [_DENSE_LABELS]
     helpers += [_COUNTED_LABELS] * any(line.startswith("y, counted") for line in lines)
     helpers += [_WITH_GRADIENT_OF] * any(line.startswith(("terms = with_", "held = with_")) for line in lines)
     return [*helpers, block(f"def loss(model, x, y{', mask=None' * masked})", lines)]

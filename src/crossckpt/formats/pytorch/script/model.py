@@ -39,7 +39,7 @@ class ModelClass:
         dtypes = {tensor.dtype for tensor in self._checkpoint.tensors.values() if tensor.is_float}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
 
-    def definitions(self) -> list[str]:
+    def definitions(self, name: str = "Model", docstring: str = "") -> list[str]:
         """The helpers that it needs, and then the class."""
         network = self._network
         methods = [self._init(), self._forward(), *self._train(), *self._load_state_dict()]
@@ -51,8 +51,8 @@ class ModelClass:
             f"input_shapes = {wrapped({each.name: each.shape for each in network.inputs}, 20)}",
             f"output_names = {wrapped([each.name for each in network.outputs], 20)}",
         ]
-        model = block("class Model(nn.Module)", ["\n\n".join(["\n".join(ends), *methods])])
-        return [*(source for name, source in LAYER_HELPERS.items() if name in self._helpers), model]
+        model = block(f"class {name}(nn.Module)", ["\n\n".join(filter(None, [docstring, "\n".join(ends), *methods]))])
+        return [*(source for helper, source in LAYER_HELPERS.items() if helper in self._helpers), model]
 
     def _init(self) -> str:
         lines = ["super().__init__()", *self._tree.declarations(self._checkpoint)]

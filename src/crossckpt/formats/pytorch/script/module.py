@@ -8,6 +8,7 @@ from crossckpt.core.normalizer import Normalizer
 from crossckpt.formats.pytorch.placement import Placement
 from crossckpt.formats.pytorch.script import FIRST_LINE
 from crossckpt.formats.pytorch.script.loss import loss_definitions, reads_logits
+from crossckpt.formats.pytorch.script.masked import MASKED_DOCSTRING, masked_placement
 from crossckpt.formats.pytorch.script.model import ModelClass
 from crossckpt.formats.pytorch.script.optimizer import optimizer_definitions
 from crossckpt.formats.pytorch.script.schedules import needs_math
@@ -26,11 +27,19 @@ def script_text(
     network, objective = checkpoint.network, checkpoint.objective
     assert network is not None
     with_logits = [loss.output for loss in objective.losses if reads_logits(loss, network)] if objective else []
+    models = ModelClass(placement, keys, prefix, with_logits).definitions()
+    if masked := masked_placement(placement):
+        models += ModelClass(masked, keys, prefix, with_logits).definitions("MaskedModel", MASKED_DOCSTRING)
+    notes_rows = bool(optimizer and optimizer.needs_rows)
     definitions = [
-        *ModelClass(placement, keys, prefix, with_logits).definitions(),
+        *dict.fromkeys(models),
         *([_normalize(checkpoint.normalizer, network)] if checkpoint.normalizer else []),
-        *loss_definitions(objective, network, notes_rows=bool(optimizer and optimizer.needs_rows)),
-        *([segments_definition(objective, network)] if objective and objective.segment_length else []),
+        *loss_definitions(objective, network, notes_rows=notes_rows, has_masked_model=bool(masked)),
+        *(
+            [segments_definition(objective, network, has_masked_model=bool(masked))]
+            if objective and objective.segment_length
+            else []
+        ),
         *optimizer_definitions(optimizer),
     ]
     normalizes = network.inputs[0].name in checkpoint.normalizer and not network.inputs[1:]

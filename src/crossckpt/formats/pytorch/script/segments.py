@@ -11,28 +11,34 @@ from crossckpt.formats.pytorch.script.text import block, literal
 
 _CARRYING = """carried, reached = {}, {}
 
-def detached(state):
-    return tuple(map(detached, state)) if isinstance(state, tuple) else state.detach()
+def kept(layer, state):
+    if isinstance(layer, nn.LSTM) and isinstance(state, tuple):
+        return tuple(kept(layer, each) for each in state)
+    state = torch.stack([torch.stack(pair) for pair in state]) if isinstance(state, tuple) else state
+    state = state.detach().clone()
+    if layer.bidirectional:  # The reverse direction starts each piece from zero.
+        state[1::2] = 0
+    return state
 
 def start(layer, args):
     earlier, call = carried.get(layer), len(reached.setdefault(layer, []))
     return args[0], earlier[call] if earlier else None
 
 def finish(layer, args, output):
-    reached[layer].append(detached(output[1]))
+    reached[layer].append(kept(layer, output[1]))
 
 def cut(values, axes, first):
     if isinstance(values, dict):
         return {name: cut(each, {name: axes.get(name)}, first) for name, each in values.items()}
     if isinstance(values, (tuple, list)):
-        return [cut(each, {name: axes[name]}, first) for each, name in zip(values, axes, strict=True)]
-    (axis,) = axes.values()
+        return [cut(each, {name: axes[name]}, first) for each, name in zip(values, axes)]
+    axis, *_ = axes.values()
     if values is None or axis is None:
         return values
     axis = min(axis, values.ndim - 1)  # Class indices and masks lack an axis.
     return values[(slice(None),) * axis + (slice(first, first + length),)]
 
-layers = [each for each in model.modules() if hasattr(each, "bidirectional") and not each.bidirectional]
+layers = [each for each in model.modules() if hasattr(each, "bidirectional")]
 hooks = [each.register_forward_pre_hook(start) for each in layers]
 hooks += [each.register_forward_hook(finish) for each in layers]
 try:
@@ -50,7 +56,7 @@ Meanwhile each recurrent layer starts from the state that the last piece left, w
 _SEQUENCE_RANK = 2
 
 
-def segments_definition(objective: Objective, network: Network) -> str:
+def segments_definition(objective: Objective, network: Network, *, has_masked_model: bool) -> str:
     shapes = network.shapes()
     inputs = {each.name: _time_axis(each.shape) for each in network.inputs}
     with_loss = [each for each in network.outputs if any(loss.output == each.name for loss in objective.losses)]
@@ -64,6 +70,8 @@ def segments_definition(objective: Objective, network: Network) -> str:
             "Convert to a bundle instead."
         )
     first = f"in_order(x, Model.input_shapes)[{list(inputs).index(name)}]" if network.inputs[1:] else "x"
+    if has_masked_model:
+        first, inputs = "in_order(x, MaskedModel.input_shapes)[0]", inputs | {"mask": 1}
     settings = [
         f"length, steps = {objective.segment_length}, {first}.size({inputs[name]})",
         f"input_axes, label_axes = {literal(inputs)}, {literal(labels)}",
