@@ -80,7 +80,7 @@ class Job:
 
     `network` is `mlp:2,10,1`, a name from `Networks.java`, or the `Path` of a Java source file whose class has
     `static Block build()`. The loss defaults to `l2Loss` and the optimizer to DJL's default Adam; with `own_config`,
-    both come from that class's `static TrainingConfig config()`.
+    both come from that class's `static TrainingConfig config()`, or from the method that it names.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Job:
         optimizer: Json | None = None,
         batch_size: int = 1,
         seed: int = 0,
-        own_config: bool = False,
+        own_config: bool | str = False,
     ) -> None:
         self._actions: list[Json] = []
         self.spec: Json = {
@@ -100,7 +100,7 @@ class Job:
             "optimizer": optimizer or described("Adam"),
             "batch_size": batch_size,
             "seed": seed,
-            "own_config": own_config,
+            "own_config": "config" if own_config is True else own_config or "",
             "actions": self._actions,
         }
 
@@ -230,9 +230,8 @@ def run(jobs: Sequence[Job], version: str = CURRENT, *, timeout: float = 600) ->
         ]
         _check_call(command, cwd=Path(scratch), env=_offline_environment(), timeout=timeout)
         results = json.loads(replies.read_text(encoding="utf-8"))
-    for number, result in enumerate(results):
-        if "failure" in result:
-            raise OracleError(f"Job {number} failed on DJL {version}:\n{result['failure']}")
+    if failures := [f"Job {number}: {each['failure']}" for number, each in enumerate(results) if "failure" in each]:
+        raise OracleError("\n".join([f"Failed on DJL {version}:", *failures]))
     return [_parse_result(result) for result in results]
 
 

@@ -17,7 +17,16 @@ _RATE_FIELDS = ("value", "initial", "final", "slope", "height", "target")
 
 def as_plain_training(checkpoint: Checkpoint, target: str) -> tuple[Checkpoint, list[Finding]]:
     """Folds the rows of a batch into the optimizer's settings, and reports what such a loop leaves out."""
-    findings, optimizer = list(_left_out(checkpoint, target)), checkpoint.optimizer
+    plain, findings = on_mean_gradients(checkpoint, target)
+    return plain, [*findings, *left_out_findings(plain, target)]
+
+
+def on_mean_gradients(checkpoint: Checkpoint, target: str) -> tuple[Checkpoint, list[Finding]]:
+    """The same, for a target that has every setting of a loss and of an optimizer."""
+    findings, optimizer, objective = [], checkpoint.optimizer, checkpoint.objective
+    if objective and objective.segment_length:
+        detail = f"{target} takes one step for a whole sequence, not for every {objective.segment_length} time steps"
+        findings.append(Finding("approximated", "truncated BPTT", detail))
     if optimizer is None:
         return checkpoint, findings
     if not optimizer.works_on_sums and not any(each.regularization.decay_divided_by_rows for each in optimizer.groups):
@@ -72,11 +81,8 @@ def _rows_cancel(checkpoint: Checkpoint, optimizer: Optimizer) -> bool:
     return all(map(is_linear, optimizer.groups)) and not optimizer.clipping and not any(checkpoint.slots.values())
 
 
-def _left_out(checkpoint: Checkpoint, target: str) -> Iterator[Finding]:
+def left_out_findings(checkpoint: Checkpoint, target: str) -> Iterator[Finding]:
     objective = checkpoint.objective
-    if objective and objective.segment_length:
-        detail = f"{target} takes one step for a whole sequence, not for every {objective.segment_length} time steps"
-        yield Finding("approximated", "truncated BPTT", detail)
     for loss in objective.losses if objective else ():
         if loss.label_smoothing:
             detail = f"{target} has no label smoothing, so {loss.label_smoothing:g} is left out"

@@ -13,9 +13,12 @@ import crossckpt
 from crossckpt.core.checkpoint import Origin
 from crossckpt.core.errors import UnsupportedError, UsageError
 from crossckpt.core.findings import Finding
+from crossckpt.core.layers import LayerNorm
+from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.objective import Loss
 from crossckpt.core.optimizer import Adam, ClipNorm, Momentum, Regularization
 from crossckpt.core.schedules import Exponential, Inverse
+from tests.builders import checkpoint_of
 from tests.formats.djl.foreign_runs import new_run, trained
 from tests.formats.djl.saved_runs import DJL, XOR, assert_continues_as_djl, findings_of
 from tests.support import folder_bytes, relative_error
@@ -78,23 +81,18 @@ def test_what_djl_would_do_differently_is_reported(settings, subject, tmp_path):
     with pytest.raises(UnsupportedError):
         crossckpt.save(run, tmp_path / "m-0000.params", strict=True)
     assert not list(tmp_path.iterdir())
-    assert findings_of(crossckpt.save(run, tmp_path / "m-0000.params")) == [("approximated", subject)]
+    assert findings_of(crossckpt.save(run, tmp_path / "m-0000.params")) == [
+        ("approximated", subject),
+        ("interface", "Java class"),
+    ]
 
 
-def test_every_layer_that_djl_lacks_is_named(tmp_path):
-    yaml = """
-        input: [2, 6]
-        layers:
-          - conv: {out_channels: 3, kernel: 2, padding: same, name: uneven}
-          - prelu: {slopes: 3, name: slopes}
-          - avg_pool: {kernel: 3, padding: 1, count_padding: false, name: average}
-          - lstm: {hidden_size: 2, bidirectional: true, name: both}
-    """
-    with pytest.raises(UnsupportedError, match=r"(?s)'uneven'.*'slopes'.*'average'.*'both'"):
-        crossckpt.save(new_run(yaml), tmp_path / "m-0000.params")
-    crossing = "input: [2]\nlayers: [dense: 2, dense: 2, dense: 2, add: [dense1, dense2, dense3]]"
-    with pytest.raises(UnsupportedError, match=r"'dense2'.*do not nest"):
-        crossckpt.save(new_run(crossing), tmp_path / "m-0000.params")
+def test_every_layer_that_djl_cannot_hold_is_named(tmp_path):
+    tensors = {"weight": "a.weight", "bias": "b.bias"}
+    nodes = Node.of("a", LayerNorm((3,)), "input"), Node("b", LayerNorm((3,)), ("a",), tensors)
+    network = Network((Input("input", (3,)),), nodes, (Output("output", "b"),))
+    with pytest.raises(UnsupportedError, match=r"(?s)'a'.*shares tensors with 'b'.*'b'.*shares tensors with 'a'"):
+        crossckpt.save(checkpoint_of(network), tmp_path / "m-0000.params")
     assert not list(tmp_path.iterdir())
 
 
@@ -187,7 +185,7 @@ def test_loss_and_optimizer_flags_mean_djl_s_formulas(tmp_path):
             ("assumed", "learning rate"),
         ),
         (lambda d: d["optimizer"]["updateCounts"].update({"02Linear_bias": 3}), ("approximated", "02Linear.bias")),
-        (lambda d: d["loss"].update({"class": "ai.djl.training.loss.HingeLoss"}), ("dropped", "loss")),
+        (lambda d: d["loss"].update({"class": "ai.djl.training.loss.QuantileL1Loss"}), ("dropped", "loss")),
         (lambda d: d["network"].update(ownForward=True), ("dropped", "network")),
         (lambda d: d["network"]["children"].pop(2) and None, ("dropped", "network")),
         (lambda d: d.update(devices=2), ("approximated", "optimizer")),

@@ -283,6 +283,7 @@ public final class CrossCkpt {
                 Trainer trainer = model.newTrainer(config);
                 trainer.initialize(shapes);
                 restoreOptimizer.run();
+                OptimizerState.introduce(block, config.getOptimizer());
                 if ((Integer) Fields.get(config.getOptimizer(), "numUpdate") > 0) {
                     // A new trainer throws if its first gradients happen to sum to zero. The saved one was past that.
                     Fields.set(trainer, "gradientsChecked", true);
@@ -333,6 +334,17 @@ public final class CrossCkpt {
             if (freshOptimizer) {
                 notices.accept("The optimizer starts fresh, as asked.");
                 return false;
+            }
+            if (Json.has(sidecar.description, "exactOptimizer") && OptimizerState.isGenerated(optimizer)) {
+                // A file that crossckpt wrote has the state in this form too, and nothing to compare it with.
+                sidecar.description.add("optimizer", sidecar.description.get("exactOptimizer"));
+                sidecar.description.getAsJsonObject("optimizer").remove("class");
+                sidecar.description.remove("loss");
+                sidecar.optimizerClass = Settings.className(optimizer.getClass());
+            }
+            if (sidecar.optimizerClass == null && Json.has(sidecar.description, "exactOptimizer")) {
+                throw new MalformedModelException(
+                        "The run needs the optimizer of its generated class's config()." + START_FRESH);
             }
             if (sidecar.optimizerClass == null) {
                 notices.accept(sidecar.file.getFileName() + " holds no optimizer, so the optimizer starts fresh.");
@@ -908,6 +920,18 @@ public final class CrossCkpt {
             return (Optimizer) Fields.get(holder, "optimizer");
         }
 
+        static boolean isGenerated(Optimizer optimizer) {
+            return optimizer instanceof Consumer && optimizer.getClass().getSimpleName().equals("ExactOptimizer");
+        }
+
+        /** An optimizer that crossckpt generated knows the parameters by their position in the block. */
+        @SuppressWarnings("unchecked")
+        static void introduce(Block block, Optimizer optimizer) {
+            if (isGenerated(optimizer)) {
+                ((Consumer<Block>) optimizer).accept(block);
+            }
+        }
+
         static boolean isSlot(Field field) {
             return field.getGenericType().getTypeName().equals(SLOT_TYPE);
         }
@@ -929,7 +953,7 @@ public final class CrossCkpt {
         }
 
         static JsonObject describe(Optimizer optimizer, Map<String, String> namesById, Sidecar sidecar) {
-            if (!optimizer.getClass().getName().startsWith("ai.djl.")) {
+            if (!optimizer.getClass().getName().startsWith("ai.djl.") && !isGenerated(optimizer)) {
                 STDERR.accept(optimizer.getClass().getName() + " is not one of DJL's optimizers. Of its state, only"
                         + " fields of type Map<String, Map<Device, NDArray>> are saved.");
             }
@@ -999,7 +1023,8 @@ public final class CrossCkpt {
             for (Map.Entry<String, JsonElement> entry : Json.entries(json, "state")) {
                 Parameter parameter = named(parameters, entry.getKey());
                 for (String slot : slotsInUse) {
-                    if (!entry.getValue().getAsJsonObject().has(slot)) {
+                    // A generated optimizer may have another rule, and so other slots, for each parameter.
+                    if (!entry.getValue().getAsJsonObject().has(slot) && !isGenerated(optimizer)) {
                         throw new IllegalArgumentException(entry.getKey() + " lacks " + slot);
                     }
                 }
@@ -1074,7 +1099,10 @@ public final class CrossCkpt {
             JsonObject settings = new JsonObject();
             for (Field field : Fields.of(owner.getClass())) {
                 if (isSetting(field)) {
-                    settings.add(field.getName(), value(Fields.read(field, owner), depth + 1));
+                    Object value = Fields.read(field, owner);
+                    // In this field, a class that crossckpt generated says what it computes.
+                    boolean record = field.getName().equals("crossckpt") && value instanceof String;
+                    settings.add(field.getName(), record ? new JsonPrimitive((String) value) : value(value, depth + 1));
                 }
             }
             JsonObject json = new JsonObject();

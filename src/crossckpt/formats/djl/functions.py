@@ -21,12 +21,19 @@ from crossckpt.core.layers import (
     Elementwise,
     Flatten,
     GlobalPool,
+    L2Normalize,
     Layer,
     Permute,
+    Pool,
     Reshape,
+    ScaleShift,
     Select,
+    Slice,
     Softmax,
+    Upsample,
+    Window,
 )
+from crossckpt.core.layers.spatial import Power
 from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.record import Count, Size
 from crossckpt.core.tensor import Array
@@ -38,7 +45,7 @@ Layers = tuple[Layer, ...]
 
 _PLAIN: tuple[ActivationKind, ...] = (
     "relu", "identity", "sigmoid", "tanh", "gelu", "swish", "softplus", "softsign", "selu", "mish_log2", "mish",
-    "gelu_tanh", "gelu_sigmoid",
+    "gelu_tanh", "gelu_sigmoid", "hard_swish", "cube", "rational_tanh", "rectified_tanh", "gelu_tanh_cubed",
 )  # fmt: skip
 _POOL_KINDS: tuple[Literal["max", "average"], ...] = ("max", "average", "average")
 _PoolSettings = tuple[list[Size], list[Size], list[Count], bool]
@@ -83,11 +90,14 @@ def _of_one_input(captured: Sequence[Any], x: Array, y: Array, *, reduced: bool)
     if x.shape == y.shape:
         yield from _elementwise(captured, x, y)
         yield from (Softmax(axis, log) for axis in [-1, *range(1, x.ndim - 1)] for log in (False, True))
+        yield from (L2Normalize((axis,)) for axis in range(1, x.ndim))
     yield Flatten()
+    yield from _p_norms(captured)
     yield from (GlobalPool(kind, keep) for kind in ("average", "max", "sum") for keep in (False, True))
     yield from (Select(axis, index) for axis in range(1, x.ndim) for index in (-1, 0))
     if not reduced:
         yield Reshape(y.shape[1:])
+        yield from _resizings(x.shape, y.shape)
     if x.ndim <= 5:
         yield from map(Permute, itertools.permutations(range(1, x.ndim)))
 
@@ -103,6 +113,30 @@ def _elementwise(captured: Sequence[Any], x: Array, y: Array) -> Iterator[Layer]
     if x.size and x.min() < y.min() and y.max() < x.max():
         yield Activation("clip", float(str(y.min())), float(str(y.max())))
     yield from (Activation("hard_sigmoid", slope, 0.5) for slope in (0.2, 1 / 6))
+    if x.size > 1 and np.isfinite(y).all():
+        line = np.polyfit(x.ravel().astype(np.float64), y.ravel().astype(np.float64), 1)
+        yield ScaleShift(*(float(f"{round(each, 7):.6g}") for each in line))
+
+
+def _p_norms(captured: Sequence[Any]) -> Iterator[Layer]:
+    """DJL takes no absolute values, so a sample fits these only for an even power."""
+    with contextlib.suppress(ValueError):
+        [power] = msgspec.convert(captured[:1], tuple[Power])
+        yield GlobalPool("pnorm", power=power)
+        kernel, stride, padding, ceil = msgspec.convert(captured[1:], _PoolSettings)
+        if not ceil:
+            pads = tuple((pad, pad) for pad in padding)
+            yield Pool("pnorm", Window(tuple(kernel), tuple(stride), (1,) * len(pads), pads), power=power)
+
+
+def _resizings(before: tuple[int, ...], after: tuple[int, ...]) -> Iterator[Layer]:
+    if len(before) != len(after):
+        return
+    changed = [axis for axis in range(1, len(before)) if before[axis] != after[axis]]
+    for axis in changed if len(changed) == 1 else ():
+        yield from (Slice(axis, start, start + after[axis]) for start in range(before[axis] - after[axis] + 1))
+    if changed and min(changed) > 1 and all(new >= old for old, new in zip(before, after, strict=True)):
+        yield Upsample(tuple(new // old for old, new in zip(before[2:], after[2:], strict=True)))
 
 
 def _pools(captured: Sequence[Any], spatial: tuple[int, ...]) -> Iterator[Layer | None]:

@@ -1,6 +1,7 @@
 """DJL's losses and the core's."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,40 @@ from crossckpt.core.layers import Activation, Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.shapes import Shape, known, position
+from crossckpt.formats.djl.naming import end_name
 from crossckpt.formats.djl.records import Dialect
 from crossckpt.formats.djl.sidecar import Described, Unrunnable
 
 PACKAGE = "ai.djl.training.loss"
 
 
-def read_loss(saved: Described, output: str) -> Objective:
+def read_objective(saved: Described, outputs: Sequence[str] = ()) -> Objective:
+    """With no `outputs`, there is no network to hold the positions against."""
+
+    def named(position: int) -> str:
+        if outputs and not 0 <= position < len(outputs):
+            raise Unrunnable(f"it reads output {position} of {len(outputs)}")
+        return end_name("output", position)
+
+    try:
+        if saved.is_generated:
+            recorded = saved.record(Objective).losses
+            return Objective(tuple(replace(each, output=named(int(each.output))) for each in recorded))
+        is_composite = saved.name_in(PACKAGE) == "SimpleCompositeLoss"
+        losses = []
+        for number, part in enumerate(saved.setting("components", list[Described]) if is_composite else [saved]):
+            if part.name_in(PACKAGE) != "IndexLoss":
+                losses.append(_read_loss(part, named(0)))
+            elif part.setting("labelsIndex", int) == number:
+                losses.append(_read_loss(part.setting("loss", Described), named(part.setting("predictionsIndex", int))))
+            else:
+                raise Unrunnable("its parts take the labels in another order than their own")
+        return Objective(tuple(losses))
+    except ValueError as error:
+        raise Unrunnable(str(error)) from None
+
+
+def _read_loss(saved: Described, output: str) -> Loss:
     kind = saved.name_in(PACKAGE)
     if kind == "L2Loss":
         loss = Loss(output, "squared_error", "elements", saved.setting("weight", float))
@@ -34,21 +62,27 @@ def read_loss(saved: Described, output: str) -> Objective:
             "logits" if saved.setting("fromLogit", bool) else "log_probabilities",
             saved.setting("classAxis", int),
         )
+    elif kind == "HingeLoss":
+        loss = Loss(output, "hinge", "elements", saved.setting("weight", float), margin=saved.setting("margin", float))
     elif kind in ("L1Loss", "SigmoidBinaryCrossEntropyLoss"):
         raise Unrunnable(f"DJL computes {kind} wrongly with the settings {saved.settings}")
     else:
         raise Unrunnable(f"crossckpt has no formula for {saved.java_class}")
-    return Objective((loss,))
+    return loss
 
 
-def ends_in_what_the_loss_applies(network: Network, objective: Objective | None) -> bool:
+def outputs_that_the_loss_finishes(network: Network, objective: Objective | None) -> tuple[str, ...]:
     """DJL's cross entropies take the values before the softmax or sigmoid."""
-    if objective is None or len(network.outputs) != 1 or objective.losses[0].output_is != "probabilities":
+    return tuple(loss.output for loss in (objective.losses if objective else ()) if _finishes(loss, network))
+
+
+def _finishes(loss: Loss, network: Network) -> bool:
+    node = network.node_of(loss.output)
+    if loss.output_is != "probabilities" or any(each.name == node.inputs[0] for each in network.inputs):
         return False
-    loss, node = objective.losses[0], network.node_of(network.outputs[0].name)
     if loss.kind == "binary_cross_entropy":
         return isinstance(node.layer, Activation) and node.layer.kind == "sigmoid"
-    if loss.kind != "cross_entropy" or not isinstance(node.layer, Softmax) or node.layer.log:
+    if loss.kind not in ("cross_entropy", "kl_divergence") or not isinstance(node.layer, Softmax) or node.layer.log:
         return False
     shape = network.shapes()[node.name]
     return position(shape, node.layer.axis) == position(shape, loss.class_axis)
@@ -63,24 +97,49 @@ class WrittenLoss:
     gradient_scale: float = 1.0
 
 
-def write_loss(objective: Objective, shape: Shape | None, batch_size: int | None, dialect: Dialect) -> WrittenLoss:
+def write_objective(
+    objective: Objective, network: Network | None, held: Sequence[str], batch_size: int | None, dialect: Dialect
+) -> WrittenLoss:
+    """As DJL's own losses. The labels come in the order of the objective's losses."""
+    shapes = {each.name: network.shapes()[each.node] for each in network.outputs} if network else {}
+    parts = [
+        _write_loss(loss, shapes.get(loss.output), loss.output in held, batch_size, dialect)
+        for loss in objective.losses
+    ]
+    findings = [*dict.fromkeys(finding for part in parts for finding in part.findings)]
+    if len(parts) == 1 and len(shapes) <= 1:
+        return parts[0]
+    if not shapes or any(part.described is None or part.gradient_scale != 1 for part in parts):
+        return WrittenLoss(None, [Finding("dropped", "loss", "DJL's own losses do not give that of each output")])
+    components = [
+        _loss("IndexLoss", loss=part.described, predictionsIndex=list(shapes).index(loss.output), labelsIndex=number)
+        for number, (loss, part) in enumerate(zip(objective.losses, parts, strict=True))
+    ]
+    return WrittenLoss(_loss("SimpleCompositeLoss", components=components), findings)
+
+
+def _write_loss(
+    loss: Loss, shape: Shape | None, is_held: bool, batch_size: int | None, dialect: Dialect
+) -> WrittenLoss:
     """`shape` is that of one row of the output."""
-    loss, findings = objective.losses[0], []
-    is_entropy = loss.kind in ("cross_entropy", "binary_cross_entropy")
-    if len(objective.losses) > 1 or (is_entropy and loss.output_is == "probabilities" and not dialect.loss_holds_head):
+    findings, is_entropy = [], loss.kind in ("cross_entropy", "binary_cross_entropy")
+    if is_entropy and loss.output_is == "probabilities" and not is_held:
         return WrittenLoss(None, [Finding("dropped", "loss", "DJL has no loss that takes these outputs")])
-    if loss.predicts_next or (loss.kind not in ("squared_error", "absolute_error") and not is_entropy):
+    if loss.predicts_next or loss.kind in ("squared_hinge", "kl_divergence", "cosine") or loss.margin % 1:
         return WrittenLoss(None, [Finding("dropped", "loss", "DJL has no such loss")])
     if loss.weights is not None and set(loss.weights) != {1}:
         findings.append(Finding("dropped", "loss", "DJL's losses have no weight for each class or column"))
-    if loss.probability_floor:
+    if loss.probability_floor and is_entropy:
         detail = f"DJL does not hold probabilities {loss.probability_floor:g} away from 0 and 1"
-        findings.append(Finding("approximated", "loss", detail))
-    if objective.penalties:
-        findings.append(Finding("interface", "loss", "DJL reports the loss without the penalties on the weights"))
+        if loss.kind == "cross_entropy":
+            findings.append(Finding("interface", "loss", f"{detail}, which changes only the loss that it reports"))
+        else:
+            findings.append(Finding("approximated", "loss", detail))
     weight = loss.scale * _over_djl_mean(loss, shape, batch_size, findings)
     if loss.kind == "squared_error":
         return WrittenLoss(_loss("L2Loss", weight=weight), findings)
+    if loss.kind == "hinge":
+        return WrittenLoss(_loss("HingeLoss", margin=int(loss.margin), weight=weight), findings)
     if loss.kind == "binary_cross_entropy":
         return WrittenLoss(_loss("SigmoidBinaryCrossEntropyLoss", weight=weight, fromSigmoid=False), findings)
     if loss.kind == "cross_entropy":

@@ -37,3 +37,8 @@ def tensor_names(blocks: Sequence[BlockRecord], full_names: Sequence[str] | None
 
 def is_statistic(local_name: str | None) -> bool:
     return local_name in STATISTICS or (local_name or "").endswith(("_mean", "_var"))
+
+
+def end_name(word: str, position: int) -> str:
+    """DJL's inputs and outputs go by position."""
+    return f"{word}{position or ''}"

@@ -7,20 +7,26 @@ from msgspec.structs import replace
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import BatchNorm, Dropout, Layer, LayerNorm, Recurrent
+from crossckpt.core.layers import BatchNorm, Layer, LayerNorm, Recurrent
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Network, Node
 from crossckpt.core.tensor import DType, Tensor
+from crossckpt.formats.djl.losses import outputs_that_the_loss_finishes
 
 
 @dataclass
 class Native:
-    """tensors: those that the layers use. made_up: those of them that the source lacks; they stay frozen."""
+    """tensors: those that the layers use. made_up: those of them that the source lacks; they stay frozen.
+
+    held: the outputs that lack their softmax or sigmoid, because the loss applies it.
+    """
 
     network: Network | None
     tensors: dict[str, Tensor] = field(default_factory=dict)
     made_up: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
+    held: tuple[str, ...] = ()
+    added: dict[tuple[str, ...], str] = field(default_factory=dict)
 
 
 def to_native(checkpoint: Checkpoint, *, loss_holds_head: bool) -> Native:
@@ -28,9 +34,12 @@ def to_native(checkpoint: Checkpoint, *, loss_holds_head: bool) -> Native:
     if network is None:
         return Native(None, dict(checkpoint.tensors))
     native, unique = Native(None), UniqueNames(checkpoint.tensors)
-    if loss_holds_head:
-        output = network.outputs[0]
-        network = replace(network, outputs=(replace(output, node=network.node_of(output.name).inputs[0]),))
+    native.held = outputs_that_the_loss_finishes(network, checkpoint.objective) if loss_holds_head else ()
+    outputs = (
+        replace(each, node=network.node_of(each.name).inputs[0]) if each.name in native.held else each
+        for each in network.outputs
+    )
+    network = replace(network, outputs=tuple(outputs))
     nodes = network.leading_to(output.name for output in network.outputs)
     native.network = replace(network, nodes=tuple(_node(node, checkpoint, native, unique) for node in nodes))
     return native
@@ -39,8 +48,14 @@ def to_native(checkpoint: Checkpoint, *, loss_holds_head: bool) -> Native:
 def _node(node: Node, checkpoint: Checkpoint, native: Native, unique: UniqueNames) -> Node:
     layer, names = _layer(node, native.findings), {}
     dtype: DType = next((checkpoint.tensors[name].dtype for name in node.tensors.values()), "float32")
+
+    def new_name(role: str) -> str:
+        """A layer that is used twice gets what it lacks once."""
+        key = (role, *node.tensors.values()) if node.tensors else (role, node.name)
+        return native.added.get(key) or native.added.setdefault(key, unique.claim(f"{node.name}.{role}"))
+
     for role, spec in layer.tensor_specs().items():
-        name = names[role] = node.tensors.get(role) or unique.claim(f"{node.name}.{role}")
+        name = names[role] = node.tensors.get(role) or new_name(role)
         if role in node.tensors:
             native.tensors[name] = checkpoint.tensors[name]
         elif role == "running_var":
@@ -65,11 +80,6 @@ def _layer(node: Node, findings: list[Finding]) -> Layer:
         return replace(layer, affine=True, variance_form="variance", counts_batches=False)
     if isinstance(layer, LayerNorm):
         return replace(layer, affine=True, bias=True)
-    if isinstance(layer, Recurrent) and layer.biases == 1:
+    if isinstance(layer, Recurrent) and layer.biases == 1 and layer.is_standard and not layer.bidirectional:
         return replace(layer, biases=2)
-    if isinstance(layer, Dropout) and layer.whole_channels and layer.rate:
-        findings.append(Finding("approximated", node.name, "DJL drops single elements, not whole channels"))
-    if getattr(layer, "unit_slope_at_kinks", False) != (getattr(layer, "kind", "") in ("clip", "hard_sigmoid")):
-        detail = "for an input exactly on a kink, DJL takes the other side's slope"
-        findings.append(Finding("approximated", node.name, detail))
     return layer

@@ -7,10 +7,10 @@ from typing import Any
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
-from crossckpt.core.optimizer import Adam, ClipValue, Group, Momentum, Optimizer, Sgd
+from crossckpt.core.optimizer import AdaDelta, AdaGrad, Adam, ClipValue, Group, Momentum, Optimizer, RmsProp, Sgd
 from crossckpt.core.schedules import Constant
 from crossckpt.core.tensor import Tensor
-from crossckpt.formats.djl.optimizer_reader import PACKAGE, SLOT_NAMES
+from crossckpt.formats.djl.optimizer_reader import PACKAGE, slot_fields
 from crossckpt.formats.djl.sidecar import Described
 from crossckpt.formats.djl.trackers import fixed_tracker, write_tracker
 
@@ -25,19 +25,24 @@ class WrittenOptimizer:
     findings: list[Finding]
     steps: int
     state: dict[str, dict[str, Tensor]]
+    engine: str = "PyTorch"
 
 
 def write_optimizer(
-    checkpoint: Checkpoint, optimizer: Optimizer, trained: Sequence[str], loss_scale: float
+    checkpoint: Checkpoint, optimizer: Optimizer, trained: Sequence[str], loss_scale: float, *, mxnet_only: bool
 ) -> WrittenOptimizer:
-    """`trained` are the parameters that DJL will update. `loss_scale` is a factor that its loss lacks."""
+    """`trained` are the parameters that DJL will update. `loss_scale` is a factor that its loss lacks.
+
+    mxnet_only: the run came from an optimizer that needs the MXNet engine, and may go back to it.
+    """
     groups = optimizer.group_by_parameter()
     sizes = {
         group: sum(checkpoint.tensors[name].size for name in trained if groups[name] is group)
         for group in optimizer.groups
     }
     main = max(optimizer.groups, key=sizes.__getitem__, default=None)
-    if main is None or not isinstance(main.rule, Sgd | Momentum | Adam):
+    on_mxnet = _mxnet_rule(main) if main and mxnet_only else None
+    if main is None or not (on_mxnet or isinstance(main.rule, Sgd | Momentum | Adam)):
         detail = "DJL's PyTorch engine has only Sgd, Adam and AdamW"
         return WrittenOptimizer(None, [Finding("dropped", "optimizer", detail)], 0, {})
     notes: list[tuple[str, str]] = []
@@ -53,20 +58,41 @@ def write_optimizer(
     if tracker is None:
         notes.append(("learning rate", f"DJL has no tracker for this schedule, so the rate stays at {rate:g}"))
     steps = _step_number(checkpoint, optimizer, main, trained, notes)
-    kind, settings = _rule(main, steps, notes)
+    kind, settings = on_mxnet or _rule(main, steps, notes)
     settings |= {
         "learningRateTracker": tracker or fixed_tracker(rate),
         "weightDecays": _decay(main, kind, rate, notes),
-        "clipGrad": _clip(optimizer, trained, notes),
+        "clipGrad": _clip(optimizer, trained, notes, both_sides=bool(on_mxnet)),
         "rescaleGrad": optimizer.gradient_scale * loss_scale,
     }
+    if kind == "Adadelta":
+        del settings["learningRateTracker"]
     state = {
-        name: _state(checkpoint, name, groups[name], rate)
+        name: _state(checkpoint, name, groups[name], rate, -1.0 if on_mxnet else 1.0)
         for name in checkpoint.slots
-        if checkpoint.slots[name] and groups[name].rule.slots == main.rule.slots
+        if checkpoint.slots[name] and _keeps_alike(groups[name], main)
     }
     findings = [Finding("approximated", subject, detail) for subject, detail in notes]
-    return WrittenOptimizer(Described(f"{PACKAGE}.{kind}", settings), findings, steps, state)
+    return WrittenOptimizer(
+        Described(f"{PACKAGE}.{kind}", settings), findings, steps, state, "MXNet" if on_mxnet else "PyTorch"
+    )
+
+
+def _keeps_alike(group: Group, main: Group) -> bool:
+    return (type(group.rule), group.rule.slots) == (type(main.rule), main.rule.slots)
+
+
+def _mxnet_rule(group: Group) -> tuple[str, dict[str, Any]] | None:
+    match rule := group.rule:
+        case Momentum(nesterov=True, buffer="velocity"):
+            return "Nag", {"momentum": rule.momentum}
+        case AdaGrad(epsilon_inside_root=True, initial=0, rate_decay=0):
+            return "Adagrad", {"epsilon": rule.epsilon}
+        case RmsProp(epsilon_inside_root=True, buffer="velocity", initial=0) if rule.centered or not rule.momentum:
+            return "RmsProp", {key: getattr(rule, key) for key in ("rho", "epsilon", "centered", "momentum")}
+        case AdaDelta() if group.schedule == Constant(1.0):
+            return "Adadelta", {"rho": rule.rho, "epsilon": rule.epsilon}
+    return None
 
 
 def _treatment(group: Group) -> object:
@@ -125,26 +151,27 @@ def _decay(group: Group, kind: str, rate: float, notes: list[tuple[str, str]]) -
     return own.l2 + decay
 
 
-def _clip(optimizer: Optimizer, trained: Sequence[str], notes: list[tuple[str, str]]) -> float:
+def _clip(optimizer: Optimizer, trained: Sequence[str], notes: list[tuple[str, str]], *, both_sides: bool) -> float:
     clips = {name: clip for clip in optimizer.clipping for name in clip.parameters}
     active = [clips.get(name) for name in trained]
     if not any(active):
         return _NO_CLIPPING
     bounds = {(clip.low, clip.high) if isinstance(clip, ClipValue) else None for clip in active}
     low, high = (bounds.pop() if len(bounds) == 1 else None) or (None, None)
-    if low is None and high is not None and high >= 0:
+    if high is not None and high >= 0 and low == (-high if both_sides else None):
         return high
     # Half of a clip would bias every update, which is worse than none.
     notes.append(("clipping", "DJL's PyTorch engine can only cap all gradients from above, so none is clipped"))
     return _NO_CLIPPING
 
 
-def _state(checkpoint: Checkpoint, name: str, group: Group, rate: float) -> dict[str, Tensor]:
+def _state(checkpoint: Checkpoint, name: str, group: Group, rate: float, sign: float) -> dict[str, Tensor]:
+    """`sign` is that of the engine's momentum buffers."""
     rule, parameter = group.rule, checkpoint.tensors[name]
     if isinstance(rule, Momentum) and not rule.momentum:
         return {}
-    factor = {"gradient": rate, "velocity": -1.0, "update": 1.0}[rule.buffer] if isinstance(rule, Momentum) else 1.0
-    slots = {
-        slot: checkpoint.slots[name].get(slot, Tensor.zeros(parameter.shape, parameter.dtype)) for slot in rule.slots
-    }
-    return {SLOT_NAMES[slot]: each if factor == 1 else each.map(lambda x: x * factor) for slot, each in slots.items()}
+    factors = {"gradient": rate, "velocity": -1.0, "update": 1.0}
+    factor = sign * factors[rule.buffer] if isinstance(rule, Momentum) else 1.0
+    zeros = Tensor.zeros(parameter.shape, parameter.dtype)
+    slots = {key: checkpoint.slots[name].get(slot or "", zeros) for key, slot in slot_fields(rule).items()}
+    return {key: each if factor == 1 else each.map(lambda x: x * factor) for key, each in slots.items()}

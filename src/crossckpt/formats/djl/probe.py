@@ -8,8 +8,8 @@ import numpy as np
 from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import MismatchError
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Embedding
-from crossckpt.core.network import Network
+from crossckpt.core.layers import Concat, Elementwise, Embedding, Layer
+from crossckpt.core.network import Input, Network
 from crossckpt.core.tensor import Array, Tensor
 from crossckpt.formats.djl.sidecar import Sidecar
 
@@ -49,12 +49,24 @@ def probe_findings(sidecar: Sidecar, network: Network, tensors: Mapping[str, Ten
     return [Finding("approximated", "network", f"its {difference}")] if error > NOTICE_ABOVE else []
 
 
-def made_up_input(network: Network, row_shape: tuple[int, ...]) -> Array:
-    random, shape = np.random.RandomState(0), (_ROWS, *row_shape)
-    if network.inputs[0].dtype == "float32":
-        return np.asarray(random.standard_normal(shape), np.float32)
+def made_up_inputs(network: Network, shapes: Mapping[str, tuple[int, ...]]) -> list[Array]:
+    random = np.random.RandomState(0)
     rows = min((node.layer.rows for node in network.nodes if isinstance(node.layer, Embedding)), default=1)
-    return random.randint(rows, size=shape, dtype=np.int64)
+    masks = {node.inputs[1] for node in network.nodes if len(node.inputs) > 1 and not _is_merge(node.layer)}
+
+    def made_up(start: Input) -> Array:
+        shape = (_ROWS, *shapes[start.name])
+        if start.name in masks:
+            return np.ones(shape, start.dtype)
+        if start.dtype == "float32":
+            return np.asarray(random.standard_normal(shape), np.float32)
+        return random.randint(rows, size=shape, dtype=np.int64)
+
+    return list(map(made_up, network.inputs))
+
+
+def _is_merge(layer: Layer) -> bool:
+    return isinstance(layer, Concat | Elementwise)
 
 
 def fits_in_one_graph(tensors: Mapping[str, Tensor]) -> bool:

@@ -19,6 +19,7 @@ from crossckpt.formats.djl.choosing import choose_file, parse_or_point_back
 from crossckpt.formats.djl.folders import model_folder, numbered_files, sidecar_of, split_name, yaml_of
 from crossckpt.formats.djl.guessing import arch_advice
 from crossckpt.formats.djl.naming import is_statistic, tensor_names
+from crossckpt.formats.djl.optimizer_reader import MXNET_ONLY, PACKAGE
 from crossckpt.formats.djl.parser import MAGIC, ParamsFile
 from crossckpt.formats.djl.probe import probe_findings
 from crossckpt.formats.djl.records import Dialect
@@ -101,13 +102,14 @@ def _with_sidecar(params: ParamsFile, sidecar: Sidecar) -> Checkpoint:
             run = with_helper_run(_tensors_only(params, list(names.values())), sidecar, names)
     except MismatchError as error:
         raise damaged(sidecar.path, f"{error} ({', '.join(each.name for each in error.mismatches[:3])})") from None
-    loss = sidecar.contents.loss
+    loss, optimizer = sidecar.contents.loss, sidecar.contents.optimizer
     return _with_origin(
         run,
         params,
         list(names.values()),
         loss_holds_head=bool(original and original.loss_holds_head),
         dense_labels=bool(loss and (loss.settings or {}).get("sparseLabel") is False),
+        mxnet_only=bool(optimizer and optimizer.name_in(PACKAGE) in MXNET_ONLY),
     )
 
 

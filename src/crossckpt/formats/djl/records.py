@@ -61,6 +61,12 @@ class BlockRecord(Record, frozen=True):
         return [each for each in self.parameters if each.name is not None]
 
     @property
+    def row_shapes(self) -> tuple[Sizes, ...]:
+        """The shape of one row of each input, if all are definite."""
+        rows = tuple(shape[1:] for shape in self.input_shapes)
+        return rows if all(min(row, default=1) > 0 for row in rows) else ()
+
+    @property
     def row_shape(self) -> Sizes | None:
         """The shape of one row of the only input."""
         shapes = self.input_shapes
@@ -74,6 +80,7 @@ class Dialect(Record, frozen=True):
     iteration, epoch: the counters when it was read. If they have moved, the `Epoch` property is out of date.
     loss_holds_head: the network's final softmax or sigmoid has no block, because DJL's loss applies it.
     dense_labels: the run's cross entropy took one-hot rows, not class indices.
+    mxnet_only: the run's optimizer is one that only DJL's MXNet engine runs.
     """
 
     header: Header | None
@@ -83,6 +90,7 @@ class Dialect(Record, frozen=True):
     epoch: int = 0
     loss_holds_head: bool = False
     dense_labels: bool = False
+    mxnet_only: bool = False
 
     @property
     def row_shape(self) -> Sizes | None:

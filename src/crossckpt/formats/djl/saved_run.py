@@ -8,8 +8,8 @@ from crossckpt.core.errors import MismatchError
 from crossckpt.core.findings import Finding
 from crossckpt.core.layout import Layout
 from crossckpt.core.tensor import Tensor
-from crossckpt.formats.djl.losses import read_loss
-from crossckpt.formats.djl.network_reader import OUTPUT, read_network
+from crossckpt.formats.djl.losses import read_objective
+from crossckpt.formats.djl.network_reader import read_network
 from crossckpt.formats.djl.optimizer_reader import completed_steps, read_optimizer
 from crossckpt.formats.djl.probe import probe_findings
 from crossckpt.formats.djl.sidecar import Block, Original, Sidecar, Unrunnable, damaged
@@ -38,16 +38,21 @@ def with_helper_run(checkpoint: Checkpoint, sidecar: Sidecar, names: dict[str, s
             findings += read.findings
         except Unrunnable as error:
             findings.append(Finding("dropped", "optimizer", f"{error}; --optimizer starts another"))
-    if contents.loss:
-        try:
-            checkpoint = dataclasses.replace(checkpoint, objective=read_loss(contents.loss, OUTPUT))
-        except Unrunnable as error:
-            findings.append(Finding("dropped", "loss", f"{error}; --loss sets another"))
     if contents.network:
         try:
             checkpoint = _with_network(checkpoint, sidecar, contents.network, names, findings)
         except (Unrunnable, MismatchError) as error:
             findings.append(Finding("dropped", "network", f"{error}; --arch gives one"))
+    if contents.loss:
+        try:
+            outputs = [each.name for each in checkpoint.network.outputs] if checkpoint.network else []
+            objective = read_objective(contents.loss, outputs)
+            checkpoint = dataclasses.replace(checkpoint, objective=objective)
+            binary = (each for each in objective.losses if each.kind == "binary_cross_entropy")
+            if any(each.probability_floor and each.output_is == "logits" for each in binary):
+                findings.append(Finding("approximated", "loss", "its probabilities are not held away from 0 and 1"))
+        except Unrunnable as error:
+            findings.append(Finding("dropped", "loss", f"{error}; --loss sets another"))
     return dataclasses.replace(checkpoint, findings=tuple(findings))
 
 

@@ -18,6 +18,8 @@ from crossckpt.core.tensor import Tensor
 
 FORMAT = "crossckpt-djl-sidecar"
 VERSION = "1"
+# The field in which a generated block, loss or optimizer says what it is. The helper copies it into a sidecar.
+RECORD_FIELD = "crossckpt"
 
 T = TypeVar("T")
 
@@ -39,6 +41,17 @@ class Described(Member, frozen=True):
     def name_in(self, package: str) -> str:
         """The simple name of one of DJL's classes, and the full name of any other."""
         return self.java_class.removeprefix(f"{package}.")
+
+    @property
+    def is_generated(self) -> bool:
+        return isinstance((self.settings or {}).get(RECORD_FIELD), str)
+
+    def record(self, kind: type[T]) -> T:
+        """What an object of a class that crossckpt generated says of itself."""
+        try:
+            return msgspec.json.decode(self.setting(RECORD_FIELD, str), type=kind)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise Unrunnable(f"{self.java_class} describes itself in an unknown way ({error})") from None
 
     def setting(self, key: str, kind: type[T]) -> T:
         try:
@@ -110,6 +123,7 @@ class Contents(Member, frozen=True):
     network: Block | None = None
     loss: Described | None = None
     optimizer: SavedOptimizer | None = None
+    exact_optimizer: SavedOptimizer | None = None
     probe: Probe | None = None
     crossckpt: Original | None = None
 

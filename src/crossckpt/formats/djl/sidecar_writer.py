@@ -2,24 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.description import describe
-from crossckpt.core.findings import Finding
 from crossckpt.core.names import UniqueNames
-from crossckpt.core.plain_training import as_plain_training
 from crossckpt.core.tensor import Tensor
+from crossckpt.formats.djl.config import Config
 from crossckpt.formats.djl.definite_shapes import definite_shapes
 from crossckpt.formats.djl.java_blocks import Inexpressible
-from crossckpt.formats.djl.losses import WrittenLoss, write_loss
 from crossckpt.formats.djl.native import Native
-from crossckpt.formats.djl.optimizer_writer import WrittenOptimizer, write_optimizer
-from crossckpt.formats.djl.probe import fits_in_one_graph, made_up_input, outputs_of
+from crossckpt.formats.djl.optimizer_writer import WrittenOptimizer
+from crossckpt.formats.djl.probe import fits_in_one_graph, made_up_inputs, outputs_of
 from crossckpt.formats.djl.records import Dialect
 from crossckpt.formats.djl.sidecar import (
     Contents,
-    Described,
     Original,
     Parameter,
     Probe,
@@ -27,14 +23,6 @@ from crossckpt.formats.djl.sidecar import (
     encode_sidecar,
 )
 from crossckpt.formats.djl.stored import as_stored
-
-
-@dataclass(frozen=True)
-class WrittenSidecar:
-    content: bytes
-    loss: Described | None
-    optimizer: Described | None
-    findings: list[Finding]
 
 
 class _Store:
@@ -51,33 +39,26 @@ class _Store:
 
 
 def write_sidecar(
-    checkpoint: Checkpoint, native: Native, dialect: Dialect, stored: Mapping[str, Tensor], checksum: str
-) -> WrittenSidecar:
+    checkpoint: Checkpoint,
+    native: Native,
+    dialect: Dialect,
+    config: Config,
+    stored: Mapping[str, Tensor],
+    checksum: str,
+) -> bytes:
     """`stored` has the tensors as the .params holds them."""
-    store, network, names = _Store(), native.network, dialect.tensor_names
-    trainable = set(checkpoint.trainable)
-    loss = WrittenLoss(None, [])
-    if checkpoint.objective:
-        shape = network.shapes()[network.outputs[0].node] if network else None
-        loss = write_loss(checkpoint.objective, shape, checkpoint.run.batch_size, dialect)
-    optimizer = WrittenOptimizer(None, [], 0, {})
-    plain, findings = as_plain_training(checkpoint, "DJL")
-    if plain.optimizer:
-        trained = [name for name in stored if name in trainable]
-        optimizer = write_optimizer(plain, plain.optimizer, trained, loss.gradient_scale)
+    store = _Store()
     contents = Contents(
         params_sha256=checksum,
-        engine="PyTorch",
-        parameters=_parameters(names, trainable),
-        loss=loss.described,
-        optimizer=_saved_optimizer(optimizer, stored, store),
+        engine=config.optimizer.engine,
+        parameters=_parameters(dialect.tensor_names, set(checkpoint.trainable)),
+        loss=config.loss,
+        optimizer=_saved_optimizer(config.optimizer, stored, store),
+        exact_optimizer=config.exact and _saved_optimizer(config.exact.written, stored, store),
         probe=_probe(native, dialect, store),
         crossckpt=_original(checkpoint, stored, dialect, store),
     )
-    content = encode_sidecar(contents, {name: tensor for tensor, name in store.names.items()})
-    return WrittenSidecar(
-        content, loss.described, optimizer.described, [*findings, *loss.findings, *optimizer.findings]
-    )
+    return encode_sidecar(contents, {name: tensor for tensor, name in store.names.items()})
 
 
 def _parameters(names: Sequence[str], trainable: set[str]) -> list[Parameter]:
@@ -108,21 +89,18 @@ def _saved_optimizer(written: WrittenOptimizer, stored: Mapping[str, Tensor], st
 def _probe(native: Native, dialect: Dialect, store: _Store) -> Probe | None:
     """With it, the helper notices a Java block that is not the network that was trained here."""
     network = native.network
-    if (
-        network is None
-        or len(network.inputs) != 1
-        or len(network.outputs) != 1
-        or not fits_in_one_graph(native.tensors)
-    ):
+    if network is None or not fits_in_one_graph(native.tensors):
         return None
     if any(each.dtype != "float32" for block in dialect.blocks for each in block.stored):
         return None
     try:
-        x = made_up_input(network, definite_shapes(network, dialect.row_shape)[network.inputs[0].name])
+        inputs = made_up_inputs(network, definite_shapes(network, dialect.blocks[0].row_shapes))
     except Inexpressible:
         return None
-    [y] = outputs_of(network, native.tensors, [x])
-    return Probe([store.add("probe/input/0", Tensor.of(x))], [store.add("probe/output/0", Tensor.of(y))])
+    arrays = {"input": inputs, "output": outputs_of(network, native.tensors, inputs)}
+    return Probe(
+        *([store.add(f"probe/{end}/{n}", Tensor.of(each)) for n, each in enumerate(own)] for end, own in arrays.items())
+    )
 
 
 def _original(checkpoint: Checkpoint, stored: Mapping[str, Tensor], dialect: Dialect, store: _Store) -> Original:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.tensor import DType, Tensor, item_size, numpy_dtype, raw_bytes
-from crossckpt.formats.djl.naming import role_of
 from crossckpt.formats.djl.native import Native
 from crossckpt.formats.djl.parameters import new_parameter
 from crossckpt.formats.djl.parser import new_header
@@ -19,14 +18,20 @@ def new_dialect(tree: Tree, native: Native, model_name: str, *, loss_holds_head:
     """For the current release."""
     blocks, names = [], []
     for each in tree.walk():
-        own = [each.node.tensors[role_of(local)] for local in each.block.parameters if each.node]
+        own = [each.node.tensors[role] for role in each.block.parameter_roles if each.node]
         shapes = [() if each.block.kind == "Prelu" else native.tensors[name].shape for name in own]
         parameters = (new_parameter(*pair, "float32") for pair in zip(each.block.parameters, shapes, strict=True))
         blocks.append(
-            BlockRecord(each.block.kind, ((1, *each.row_shape),), each.block.metadata.hex(), tuple(parameters))
+            BlockRecord(
+                each.block.kind,
+                tuple((1, *row) for row in each.row_shapes),
+                each.block.metadata.hex(),
+                tuple(parameters),
+            )
         )
         names += own
-    header = new_header(model_name, "FLOAT32", (("data0", (1, *tree.row_shape)),), ())
+    inputs = tuple((f"data{number}", (1, *row)) for number, row in enumerate(tree.row_shapes))
+    header = new_header(model_name, "FLOAT32", inputs, ())
     return Dialect(header, tuple(blocks), tuple(names), loss_holds_head=loss_holds_head)
 
 

@@ -1,30 +1,39 @@
-"""A network as a tree of Sequential and Parallel blocks, which is all the wiring that DJL has."""
+"""A network as a tree of blocks: DJL's Sequential and Parallel where they suffice, and else a generated Graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from crossckpt.core.layers import Activation, Flatten
+from crossckpt.core.layers import Activation, Concat, Elementwise, Flatten, PRelu
 from crossckpt.core.network import Network, Node
 from crossckpt.formats.djl.definite_shapes import definite_shapes
+from crossckpt.formats.djl.graph_blocks import blocks_of
 from crossckpt.formats.djl.java_blocks import (
     Inexpressible,
     JavaBlock,
     bare_block,
     java_block,
     merge_code,
-    sequential_metadata,
+    own_metadata,
+    sequential_block,
+    stock_block,
 )
-from crossckpt.formats.djl.records import BARE, SEQUENTIAL, BlockRecord, Sizes
+from crossckpt.formats.djl.records import BARE, CUSTOM, SEQUENTIAL, BlockRecord, Sizes
 
 
 @dataclass(frozen=True)
 class Tree:
-    """A Sequential has no node. A Parallel has its merge as the node, and as the block's code."""
+    """A Sequential has no node. A Parallel has its merge as the node, and as the block's code.
+
+    row_shapes: one for each input.
+    wiring: for a Graph, the values that each child reads, and last those that it gives.
+    """
 
     block: JavaBlock
-    row_shape: Sizes
+    row_shapes: tuple[Sizes, ...]
     node: Node | None = None
     children: tuple["Tree", ...] = ()
+    wiring: tuple[tuple[int, ...], ...] = ()
 
     def walk(self) -> Iterator["Tree"]:
         """In the order of the file's records."""
@@ -44,31 +53,41 @@ class _Step:
 
 def block_tree(network: Network, records: Sequence[BlockRecord] | None = None) -> Tree:
     """With `records`, a tree that leaves just those, and so loads their file. A refusal names every obstacle."""
-    if len(network.inputs) != 1 or len(network.outputs) != 1:
-        raise Inexpressible("the network: DJL's blocks are written here for one input and one output")
-    shapes = definite_shapes(network, records[0].row_shape if records else None)
-    if problems := list(_problems(network, shapes)):
-        raise Inexpressible("\n  ".join(problems))
-    chain = _Chains(network, shapes).between(network.inputs[0].name, network.outputs[0].node)
-    if records is None:
-        return _sequential(list(map(_plain, chain)), chain[0].row_shape)
-    for merges_relu in (False, True):
-        if tree := _Imitation(records, merges_relu).root(chain):
-            return tree
+    shapes = definite_shapes(network, records[0].row_shapes if records else ())
+    blocks, chain = blocks_of(network, shapes), _chain(network, shapes)
+    tree = _sequential(list(map(_plain, chain)), chain[0].row_shape) if chain else _graph(network, shapes, blocks)
+    if records is None or [each.block.kind for each in tree.walk()] == [each.kind for each in records]:
+        return tree
+    for merges_relu in (False, True) if chain else ():
+        if imitation := _Imitation(records, merges_relu).root(chain):
+            return imitation
     raise Inexpressible("the file has blocks that the network does not account for")
 
 
-def _problems(network: Network, shapes: dict[str, Sizes]) -> Iterator[str]:
-    owners: dict[str, str] = {}
-    for node in network.nodes:
-        place = f"layer {node.name!r} ({type(node.layer).__name__})"
-        if shared := {owners[name] for name in node.tensors.values() if name in owners}:
-            yield f"{place}: it shares tensors with {shared.pop()!r}"
-        owners |= dict.fromkeys(node.tensors.values(), node.name)
-        try:
-            java_block(node.layer, shapes[node.inputs[0]])
-        except Inexpressible as error:
-            yield f"{place}: {error}"
+def _chain(network: Network, shapes: dict[str, Sizes]) -> list[_Step]:
+    """Empty unless the network has one input and one output, no shared tensor, and branches that nest."""
+    tensors = [name for node in network.nodes for name in node.tensors.values()]
+    merges = all(isinstance(node.layer, Concat | Elementwise) for node in network.nodes if len(node.inputs) > 1)
+    if merges and len(network.inputs) == len(network.outputs) == 1 and len(set(tensors)) == len(tensors):
+        with suppress(Inexpressible):
+            return _Chains(network, shapes).between(network.inputs[0].name, network.outputs[0].node)
+    return []
+
+
+def _graph(network: Network, shapes: Mapping[str, Sizes], blocks: Mapping[str, JavaBlock]) -> Tree:
+    numbers = {name: number for number, name in enumerate(shapes)}
+    inputs = tuple(shapes[each.name] for each in network.inputs)
+    children = (_leaf(blocks[node.name], tuple(shapes[name] for name in node.inputs), node) for node in network.nodes)
+    reads = [*(node.inputs for node in network.nodes), [each.node for each in network.outputs]]
+    wiring = tuple(tuple(numbers[name] for name in names) for names in reads)
+    return Tree(JavaBlock(CUSTOM, "new Graph()", own_metadata(inputs)), inputs, None, tuple(children), wiring)
+
+
+def _leaf(block: JavaBlock, shapes: tuple[Sizes, ...], node: Node) -> Tree:
+    if not block.parts:
+        return Tree(block, shapes, node)
+    children = [Tree(part, (shape,), node if part.parameters else None) for part, shape in block.parts]
+    return Tree(block, shapes, None, tuple(children))
 
 
 class _Chains:
@@ -89,7 +108,7 @@ class _Chains:
         steps = []
         while end != start:
             if end in self._placed:
-                raise Inexpressible(f"layer {end!r}: it feeds branches that do not nest, as ParallelBlocks have to")
+                raise Inexpressible
             self._placed.add(end)
             node, end = self._nodes[end], self._fork[end]
             branches = [self.between(end, each) for each in node.inputs] if len(node.inputs) > 1 else []
@@ -98,24 +117,22 @@ class _Chains:
 
 
 def _sequential(children: Sequence[Tree], shape: Sizes) -> Tree:
-    return Tree(
-        JavaBlock(SEQUENTIAL, "new SequentialBlock()", sequential_metadata(shape)), shape, None, tuple(children)
-    )
+    return Tree(sequential_block(shape), (shape,), None, tuple(children))
 
 
 def _identity(shape: Sizes) -> Tree:
-    return Tree(java_block(Activation("identity"), shape), shape)
+    return Tree(java_block(Activation("identity"), shape), (shape,))
 
 
 def _parallel(step: _Step, children: Sequence[Tree], *, then_relu: bool = False) -> Tree:
     block = bare_block(merge_code(step.node.layer, len(children), then_relu=then_relu), step.row_shape)
-    return Tree(block, step.row_shape, step.node, tuple(children))
+    return Tree(block, (step.row_shape,), step.node, tuple(children))
 
 
 def _plain(step: _Step) -> Tree:
     shape = step.row_shape
     if not step.branches:
-        return Tree(java_block(step.node.layer, shape), shape, step.node)
+        return _leaf(java_block(step.node.layer, shape), (shape,), step.node)
     branches = [list(map(_plain, branch)) or [_identity(shape)] for branch in step.branches]
     return _parallel(step, [_sequential(each, shape) if len(each) > 1 else each[0] for each in branches])
 
@@ -183,6 +200,8 @@ class _Imitation:
                 continue
             elif _does_nothing(step) and self._kinds[-1:] != [BARE]:
                 pass
+            elif step.node.layer == PRelu() and self._take("Prelu"):
+                children.append(Tree(stock_block(PRelu(), step.row_shape), (step.row_shape,), step.node))
             elif step.branches:
                 self._require(_identity(shape))
                 branches = [self._branch(branch, step.row_shape) for branch in step.branches]

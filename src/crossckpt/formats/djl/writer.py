@@ -13,15 +13,14 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UnsupportedError, UsageError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding, dropout_findings
-from crossckpt.core.layers import PRelu
 from crossckpt.core.network import Network, Node
 from crossckpt.core.weights_only import weights_only_findings
 from crossckpt.formats.djl import mxnet
 from crossckpt.formats.djl.binding import names_in_file_order
+from crossckpt.formats.djl.config import config_for
 from crossckpt.formats.djl.folders import HIGHEST_NUMBER, newest, numbered_files, sidecar_of, split_name, yaml_of
 from crossckpt.formats.djl.java_blocks import Inexpressible
 from crossckpt.formats.djl.java_source import MARK, class_name, java_source
-from crossckpt.formats.djl.losses import ends_in_what_the_loss_applies
 from crossckpt.formats.djl.native import Native, to_native
 from crossckpt.formats.djl.parameters import LARGEST_TENSOR
 from crossckpt.formats.djl.records import Dialect, dialect_of
@@ -47,16 +46,17 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
     if _has_more_than_tensors(checkpoint, dialect) or sidecar_of(path).exists():
         for piece in file_pieces(dialect, stored):
             digest.update(piece)
-        sidecar = write_sidecar(checkpoint, native, dialect, stored, digest.hexdigest())
-        companions.append(Companion(sidecar_of(path), sidecar.content, is_sidecar))
-        findings += sidecar.findings
+        config = config_for(checkpoint, native, dialect, has_java=tree is not None)
+        sidecar = write_sidecar(checkpoint, native, dialect, config, stored, digest.hexdigest())
+        companions.append(Companion(sidecar_of(path), sidecar, is_sidecar))
+        findings += config.findings
         if native.network:
             companions.append(_generated(yaml_of(path), _yaml(native.network, dialect, tree, digest.hexdigest())))
         if tree:
             name = class_name(path.stem)
-            source = java_source(name, tree, sidecar.loss, sidecar.optimizer)
+            source = java_source(name, tree, config)
             companions.append(_generated(path.with_name(f"{name}.java"), source))
-    findings += [*_run_findings(checkpoint, native), *_name_findings(path, dialect)]
+    findings += [*_run_findings(checkpoint, native, dialect), *_name_findings(path, dialect)]
     output = FileOutput(path, lambda stream: stream.writelines(file_pieces(dialect, stored)), companions)
     return WritePlan(tuple(findings), output)
 
@@ -69,19 +69,15 @@ def _kept_records(checkpoint: Checkpoint) -> _Records | None:
     dialect = dialect_of(checkpoint)
     if dialect is None:
         return None
-    network, objective = checkpoint.network, checkpoint.objective
-    holds_head = dialect.loss_holds_head and network is not None and ends_in_what_the_loss_applies(network, objective)
-    native = to_native(checkpoint, loss_holds_head=holds_head)
-    if not still_fits(dialect, native) or holds_head != dialect.loss_holds_head:
+    native = to_native(checkpoint, loss_holds_head=dialect.loss_holds_head)
+    if not still_fits(dialect, native) or bool(native.held) != dialect.loss_holds_head:
         return None
     findings = list(native.findings)
     if native.network is None:
         return native, dialect, None, findings
     try:
         tree = block_tree(native.network, dialect.blocks)
-        if names_in_file_order(dialect.blocks, [each.node for each in tree.walk() if each.node]) == [
-            *dialect.tensor_names
-        ]:
+        if new_dialect(tree, native, "", loss_holds_head=False).tensor_names == dialect.tensor_names:
             return native, dialect, tree, findings
     except Inexpressible:
         pass
@@ -90,9 +86,8 @@ def _kept_records(checkpoint: Checkpoint) -> _Records | None:
 
 
 def _new_records(checkpoint: Checkpoint, path: Path) -> _Records:
-    network = checkpoint.require_network("A DJL file")
-    holds_head = ends_in_what_the_loss_applies(network, checkpoint.objective) and len(network.nodes) > 1
-    native = to_native(checkpoint, loss_holds_head=holds_head)
+    checkpoint.require_network("A DJL file")
+    native = to_native(checkpoint, loss_holds_head=True)
     assert native.network
     try:
         tree = block_tree(native.network)
@@ -101,9 +96,9 @@ def _new_records(checkpoint: Checkpoint, path: Path) -> _Records:
     if not native.tensors or max(4 * tensor.size for tensor in native.tensors.values()) > LARGEST_TENSOR:
         raise UnsupportedError(f"{path}: a DJL file needs tensors, each under 2 GB. A bundle can keep this network.")
     findings = list(native.findings)
-    if holds_head:
+    if native.held:
         detail = "DJL's loss applies the final softmax or sigmoid itself, so the block gives the values before it"
-        findings.append(Finding("interface", network.outputs[0].name, detail))
+        findings.append(Finding("interface", ", ".join(native.held), detail))
     if any(tensor.dtype == "float64" for tensor in native.tensors.values()):
         findings.append(
             Finding("approximated", "tensors", "they are rounded to float32, in which DJL's blocks compute")
@@ -111,7 +106,7 @@ def _new_records(checkpoint: Checkpoint, path: Path) -> _Records:
     elif any(tensor.dtype != "float32" for tensor in native.tensors.values()):
         findings.append(Finding("interface", "tensors", "they are widened to float32, in which DJL's blocks compute"))
     name = (split_name(path) or (path.stem, 0))[0]
-    return native, new_dialect(tree, native, name, loss_holds_head=holds_head), tree, findings
+    return native, new_dialect(tree, native, name, loss_holds_head=bool(native.held)), tree, findings
 
 
 def _has_more_than_tensors(checkpoint: Checkpoint, dialect: Dialect) -> bool:
@@ -146,10 +141,10 @@ def _generated(path: Path, text: str) -> Companion:
     return Companion(path, text.encode(), lambda content: MARK.encode() in content[:100])
 
 
-def _run_findings(checkpoint: Checkpoint, native: Native) -> Iterator[Finding]:
+def _run_findings(checkpoint: Checkpoint, native: Native, dialect: Dialect) -> Iterator[Finding]:
     nodes = native.network.nodes if native.network else ()
     yield from dropout_findings(nodes)
-    if slopes := [node.name for node in nodes if isinstance(node.layer, PRelu)]:
+    if slopes := [names[0] for block, names in dialect.named_blocks() if block.kind == "Prelu"]:
         yield Finding("interface", ", ".join(slopes), "only DJL's MXNet engine can run a Prelu")
     used = checkpoint.network.tensor_specs() if checkpoint.network else checkpoint.tensors
     if unused := [name for name in checkpoint.tensors if name not in used and not name.endswith("num_batches_tracked")]:

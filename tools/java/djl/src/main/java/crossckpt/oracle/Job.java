@@ -217,9 +217,10 @@ final class Job {
     }
 
     private TrainingConfig config() {
-        if (spec.get("own_config").getAsBoolean()) {
+        String method = spec.get("own_config").getAsString();
+        if (!method.isEmpty()) {
             try {
-                return (TrainingConfig) SourceNetwork.call(path(spec, "source"), "config");
+                return (TrainingConfig) SourceNetwork.call(path(spec, "source"), method);
             } catch (IOException | ReflectiveOperationException e) {
                 throw new IllegalStateException(e);
             }

@@ -68,8 +68,31 @@ final class Training {
                         .build();
             case "AdamW":
                 return adamW(rate);
+            case "Nag":
+                return common(Optimizer.nag(), 0)
+                        .setLearningRateTracker(rate)
+                        .setMomentum(number("momentum", 0.9f))
+                        .build();
+            case "Adagrad":
+                return common(Optimizer.adagrad(), 0)
+                        .optLearningRateTracker(rate)
+                        .optEpsilon(number("epsilon", 1e-8f))
+                        .build();
+            case "RmsProp":
+                return common(Optimizer.rmsprop(), 0)
+                        .optLearningRateTracker(rate)
+                        .optRho(number("rho", 0.9f))
+                        .optMomentum(number("momentum", 0.9f))
+                        .optEpsilon(number("epsilon", 1e-8f))
+                        .optCentered(flag("centered", false))
+                        .build();
+            case "Adadelta":
+                return common(Optimizer.adadelta(), 0)
+                        .optRho(number("rho", 0.9f))
+                        .optEpsilon(number("epsilon", 1e-8f))
+                        .build();
             default:
-                throw new IllegalArgumentException("DJL's PyTorch engine cannot run the optimizer " + kind);
+                throw new IllegalArgumentException("The oracle cannot build the optimizer " + kind);
         }
     }
 
