@@ -44,7 +44,7 @@ class DataPosition(Record, frozen=True):
     segments: Count = 0
 
 
-Weighting = Literal["mean", "fixed", "pooled"]
+Weighting = Literal["mean", "fixed", "sum", "pooled", "pooled_unshifted"]
 
 
 class Run(Record, frozen=True):
@@ -52,9 +52,10 @@ class Run(Record, frozen=True):
 
     batch_size: the rows of one batch on one of the `ranks` processes.
     accumulate: the batches of one step. The last step of an epoch takes those that are left.
-    weighting: how their losses make the step's. "mean" divides each by their number (the Hugging Face Trainer);
-        "fixed" by `accumulate`, in a short step too (Lightning); "pooled" gives the loss of one batch with all their
-        rows (the Hugging Face Trainer, for a model that takes `num_items_in_batch`).
+    weighting: how their losses make the step's. "mean" divides each by their number; "fixed" by `accumulate`, in a
+        short step too (Lightning); "sum" adds them; "pooled" gives the loss of one batch with all their rows.
+        "pooled_unshifted" does so too, but the divisor of a loss that `predicts_next` also counts each row's first
+        label, even in a step of one batch. The Hugging Face Trainer uses all but "fixed", depending on the model.
     """
 
     seed: Count | None = None

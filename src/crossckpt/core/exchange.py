@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from crossckpt.core.atomic import FileOutput, FolderOutput
-from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.checkpoint import Checkpoint, Weighting
 from crossckpt.core.findings import Finding
 from crossckpt.core.layers import TensorSpec
 from crossckpt.core.network import Network
@@ -20,6 +20,7 @@ class Architecture:
     tensors: every tensor that a fitting file holds, used by a layer or not, in the order of the source's parameters.
     has_names: those names are the author's. Made-up ones are never matched, and give way to the file's.
     objective: the model's own loss, for a file that names none.
+    weighting: what the Hugging Face Trainer does with that loss, if the model is one of transformers.
     """
 
     network: Network
@@ -29,6 +30,7 @@ class Architecture:
     findings: tuple[Finding, ...] = ()
     has_names: bool = True
     objective: Objective | None = None
+    weighting: Weighting | None = None
 
 
 @dataclass(frozen=True)
