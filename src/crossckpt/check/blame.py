@@ -73,6 +73,10 @@ def blame(
     """`ends` is the first pair of layers known to differ. Layers without tensors before them may be the cause."""
     left, right, limit = _Trace(a, run_a, ends[0]), _Trace(b, run_b, ends[1]), ledger.limit("layers")
     wanted, found = left.strays(right, limit)[0], right.strays(left, limit)[0]
+    # An exported graph has no layers to show, and a tensor that differs says more.
+    is_opaque = isinstance(wanted.layer, Exported) or isinstance(found.layer, Exported)
+    if is_opaque and any(each.layer not in (None, *left.nodes) for each in ledger.differences):
+        return
     ledger.first_layer = wanted.name
     expected, got = run_a.values[wanted.name], run_b.values[found.name]
     gaps = [gap_between(expected, moved) for moved, _ in arrangements(got, expected.shape, even_if_equal=False)]

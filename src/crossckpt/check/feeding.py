@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from crossckpt.core.errors import MismatchError
-from crossckpt.core.layers import Embedding, Permute
+from crossckpt.core.layers import ApplyMask, Embedding, LastStep, Permute
 from crossckpt.core.layers.exported import Exported
 from crossckpt.core.network import Input, Network, Output
 from crossckpt.core.shapes import Shape, known, show
@@ -83,6 +83,15 @@ def leading_axes(target: Input, network: Network) -> tuple[int, ...]:
     return next((layer.axes for layer in readers if isinstance(layer, Permute)), ())
 
 
+def trailing_axes(output: Output, network: Network) -> list[tuple[int, ...]]:
+    """The permutations between the network's last weights and this output."""
+    nodes, name, found = {node.name: node for node in network.nodes}, output.node, []
+    while (node := nodes.get(name)) and not node.tensors:
+        found += [node.layer.axes] if isinstance(node.layer, Permute) else []
+        name = node.inputs[0]
+    return found
+
+
 def arrangements(array: Array, shape: tuple[int, ...], *, even_if_equal: bool) -> Iterator[tuple[Array, str]]:
     """The ways in which the same values could have this shape."""
     if array.shape == shape:
@@ -138,7 +147,7 @@ def _row_shapes(network: Network, other: Network) -> dict[str, tuple[int, ...]] 
 
 def _is_mask(target: Input, network: Network) -> bool:
     for node in network.nodes:
-        takes_mask = getattr(node.layer, "masked", False) or type(node.layer).__name__ in ("ApplyMask", "LastStep")
+        takes_mask = getattr(node.layer, "masked", False) or isinstance(node.layer, ApplyMask | LastStep)
         if takes_mask and node.inputs[1:] == (target.name,):
             return True
     return target.name.endswith("mask") and len(target.shape) == 1

@@ -6,23 +6,28 @@ never run unless --arch names it.
 
 import contextlib
 import dataclasses
-import inspect
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from crossckpt.arch.exported.modes import WithoutDropout
+from crossckpt.arch.torch_module.tracing import unwrapped
 from crossckpt.arch.torch_module.user_code import built_module, describe_failure
-from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import UnsupportedError, UsageError
+from crossckpt.core.layers import Activation
+from crossckpt.core.names import UniqueNames
+from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.tensor import Array, Tensor
 from crossckpt.loading import load
 from crossckpt.saving import save
 
 Batch = tuple[Mapping[str, Array], Mapping[str, Array]]
+_Tensors = dict[str, torch.Tensor]
 
 
 def run_generated(checkpoint: Checkpoint, inputs: Mapping[str, Array]) -> list[Array]:
@@ -35,49 +40,106 @@ def run_generated(checkpoint: Checkpoint, inputs: Mapping[str, Array]) -> list[A
 def run_module(spec: str, checkpoint: Checkpoint, inputs: Mapping[str, Array]) -> list[Array]:
     assert checkpoint.network
     with _users_module(spec, checkpoint) as module, torch.no_grad():
-        tensors = {name: torch.tensor(array) for name, array in inputs.items()}
-        module.eval()
-        by_name = len(tensors) > 1 and tensors.keys() <= inspect.signature(module.forward).parameters.keys()
-        result = module(**tensors) if by_name else module(*tensors.values())
-        names = [output.name for output in checkpoint.network.outputs]
-        return _arrays(
-            [result[name] for name in names] if isinstance(result, Mapping) and {*names} <= {*result} else result
+        return _arrays(_outputs(module.eval(), checkpoint.network, _tensors(inputs), spec))
+
+
+def train_generated(checkpoint: Checkpoint, batches: Iterable[Batch | None]) -> tuple[list[float], Checkpoint]:
+    """The losses, and the weights after them. None among the batches is the end of an epoch."""
+    with _written(checkpoint) as (script, saved, path):
+        model = script["Model"]()
+        model.load_state_dict(saved["model"])
+        losses = _steps(
+            script, saved, model, lambda x, y: script["loss"](model, _alone(x), _labels(y, checkpoint)), batches
+        )
+        # Reading it back undoes what the writer did to names and forms.
+        torch.save(saved | {"model": model.state_dict()}, path.with_name("trained.pt"))
+        trained = load(path.with_name("trained.pt"))
+        tensors = {name: Tensor.of(tensor.numpy().copy()) for name, tensor in trained.tensors.items()}
+        return losses, dataclasses.replace(trained, tensors=tensors, slots={})
+
+
+def train_module(spec: str, checkpoint: Checkpoint, batches: Iterable[Batch | None]) -> tuple[list[float], Checkpoint]:
+    """The user's module, with a generated loss and optimizer. Those come from a network that hands on its inputs."""
+    network = checkpoint.network
+    assert network
+    shapes, names = network.shapes(), UniqueNames(each.name for each in network.outputs)
+    inputs = [Input(names.claim("given"), shapes[each.node]) for each in network.outputs]
+    nodes = [Node(names.claim("same"), Activation("identity"), (each.name,)) for each in inputs]
+    outputs = [Output(each.name, node.name) for each, node in zip(network.outputs, nodes, strict=True)]
+    passing = dataclasses.replace(
+        checkpoint, network=Network(tuple(inputs), tuple(nodes), tuple(outputs)), origin=Origin("pytorch")
+    )
+    with _written(passing) as (script, saved, _), _users_module(spec, checkpoint) as module:
+        hand_on = script["Model"]()
+        if not {*checkpoint.trainable} <= {*hand_on.state_dict()}:
+            raise UnsupportedError("the generated optimizer would not find the module's parameters by name")
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(name not in checkpoint.frozen and parameter.is_floating_point())
+
+        def loss(x: _Tensors, y: _Tensors) -> torch.Tensor:
+            with WithoutDropout():
+                results = zip(inputs, _outputs(module, network, x, spec), strict=False)
+            given = {
+                each.name: value.reshape(len(value), *(value.shape[1:] or (1,) * len(each.shape)))
+                for each, value in results
+            }
+            return cast(torch.Tensor, script["loss"](hand_on, _alone(given), _labels(y, checkpoint)))
+
+        losses, state = (
+            _steps(script, saved, module if module.training else module.train(), loss, batches),
+            module.state_dict(),
+        )
+        tensors = {_unwrapped(key): Tensor.of(value.numpy().copy()) for key, value in state.items()}
+        return losses, dataclasses.replace(
+            checkpoint, tensors={name: tensors.get(name, each) for name, each in checkpoint.tensors.items()}
         )
 
 
-def train(
-    checkpoint: Checkpoint, spec: str | None, batches: Iterable[Batch | None]
-) -> tuple[list[float], Checkpoint, str]:
-    """The losses, the weights after them, and the code that ran. None among the batches is the end of an epoch."""
-    with _written(checkpoint) as (script, saved, path), contextlib.ExitStack() as stack:
-        model, runtime = script["Model"](), "PyTorch"
-        # The generated loss asks for the values before a final softmax, which only the generated class can give.
-        if spec and "logits" not in inspect.signature(model.forward).parameters:
-            module = stack.enter_context(_users_module(spec, checkpoint))
-            if module.state_dict().keys() == model.state_dict().keys():
-                model, runtime = _without_dropout(module), f"PyTorch, as {spec}"
-                for name, parameter in model.named_parameters():
-                    parameter.requires_grad_(name not in checkpoint.frozen and parameter.is_floating_point())
-        if runtime == "PyTorch":
-            model.load_state_dict(saved["model"])
-        optimizer = script["make_optimizer"](model)
-        optimizer.load_state_dict(saved["optimizer"])
-        losses = []
-        for batch in batches:
-            if batch is None:
-                script.get("next_epoch", id)(optimizer)
-                continue
-            x, y = ({name: torch.tensor(array) for name, array in arrays.items()} for arrays in batch)
+def _steps(
+    script: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    model: torch.nn.Module,
+    loss_of: Callable[[_Tensors, _Tensors], Any],
+    batches: Iterable[Batch | None],
+) -> list[float]:
+    optimizer, losses = script["make_optimizer"](model), []
+    optimizer.load_state_dict(saved["optimizer"])
+    for batch in batches:
+        if batch is not None:
             optimizer.zero_grad()
-            loss = script["loss"](model, x if len(x) > 1 else next(iter(x.values())), _labels(y, checkpoint))
+            loss = loss_of(_tensors(batch[0]), _tensors(batch[1]))
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-        saved["model"] = model.state_dict()
-        torch.save(saved | {"optimizer": optimizer.state_dict()}, path.with_name("trained.pt"))
-        trained = load(path.with_name("trained.pt"))
-        tensors = {name: Tensor.of(tensor.numpy().copy()) for name, tensor in trained.tensors.items()}
-        return losses, dataclasses.replace(trained, tensors=tensors, slots={}), runtime
+        elif "next_epoch" in script:
+            script["next_epoch"](optimizer)
+    return losses
+
+
+def _outputs(module: torch.nn.Module, network: Network, inputs: _Tensors, spec: str) -> list[torch.Tensor]:
+    if spec.startswith("hf:"):
+        result = module(**inputs)
+    else:
+        # A graph takes booleans as whole numbers, and does not record which of them were booleans.
+        declared = getattr(module, "input_dtypes", {})
+        masks = [name for name, x in inputs.items() if "mask" in name.lower() and not x.is_floating_point()]
+        dtypes = dict.fromkeys(masks, torch.bool) | {
+            name: each for name, each in declared.items() if each == torch.bool
+        }
+        try:
+            result = module(*(x.to(dtypes.get(name, x.dtype)) for name, x in inputs.items()))
+        except (RuntimeError, TypeError):
+            result = module(*inputs.values())
+    names = [output.name for output in network.outputs]
+    return _flat([result[name] for name in names] if isinstance(result, Mapping) and {*names} <= {*result} else result)
+
+
+def _tensors(arrays: Mapping[str, Array]) -> _Tensors:
+    return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def _alone(inputs: _Tensors) -> Any:
+    return inputs if len(inputs) > 1 else next(iter(inputs.values()))
 
 
 def _labels(labels: dict[str, torch.Tensor], checkpoint: Checkpoint) -> Any:
@@ -91,7 +153,7 @@ def _written(checkpoint: Checkpoint) -> Iterator[tuple[dict[str, Any], dict[str,
     with tempfile.TemporaryDirectory(prefix="crossckpt-") as folder, torch.random.fork_rng(devices=[]):
         path = Path(folder, "m.pt")
         # Without its origin's settings, the keys have no wrapper's prefix.
-        origin = type(checkpoint.origin)(checkpoint.origin.format, has_module_names=checkpoint.origin.has_module_names)
+        origin = Origin(checkpoint.origin.format, has_module_names=checkpoint.origin.has_module_names)
         save(dataclasses.replace(checkpoint, origin=origin), path)
         if not path.with_suffix(".py").exists():
             raise UnsupportedError("no PyTorch code can be generated for this network")
@@ -104,8 +166,8 @@ def _written(checkpoint: Checkpoint) -> Iterator[tuple[dict[str, Any], dict[str,
 
 @contextlib.contextmanager
 def _users_module(spec: str, checkpoint: Checkpoint) -> Iterator[torch.nn.Module]:
-    with torch.random.fork_rng(devices=[]), built_module(spec) as module:
-        module = module.cpu().float()
+    with torch.random.fork_rng(devices=[]), _built(spec) as built:
+        module = unwrapped(built).cpu().float()
         stored = dict(checkpoint.tensors)
         stored |= {alias: stored[name] for alias, name in checkpoint.aliases.items()}
         try:
@@ -120,20 +182,26 @@ def _users_module(spec: str, checkpoint: Checkpoint) -> Iterator[torch.nn.Module
             ) from error
 
 
+def _built(spec: str) -> contextlib.AbstractContextManager[torch.nn.Module]:
+    if not spec.startswith("hf:"):
+        return built_module(spec)
+    from crossckpt.arch.exported import hugging_face
+
+    folder = Path(spec.partition(":")[2])
+    path = folder if folder.is_file() else folder / "config.json"
+    return contextlib.nullcontext(hugging_face._build(hugging_face._read_config(path, spec), path, spec))
+
+
 def _unwrapped(key: str) -> str:
-    return key.replace("_orig_mod.", "").removeprefix("module.")
+    return key.replace("_orig_mod.", "")
 
 
-def _without_dropout(module: torch.nn.Module) -> torch.nn.Module:
-    """Dropout called as a function follows `training`, so only the layers that keep statistics stay in that mode."""
-    module.train()
-    for each in module.modules():
-        each.training &= isinstance(getattr(each, "running_mean", None), torch.Tensor)
-    return module
+def _flat(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        return [result]
+    items = result.values() if isinstance(result, Mapping) else result if isinstance(result, list | tuple) else ()
+    return [tensor for item in items for tensor in _flat(item)]
 
 
 def _arrays(result: Any) -> list[Array]:
-    if isinstance(result, torch.Tensor):
-        return [result.detach().float().numpy().copy()]
-    items = result.values() if isinstance(result, Mapping) else result if isinstance(result, list | tuple) else ()
-    return [array for item in items for array in _arrays(item)]
+    return [each.detach().float().numpy().copy() for each in _flat(result)]

@@ -113,7 +113,7 @@ class Ledger:
 
     def differ(self, name: str, gap: Gap, layer: str | None, what: str) -> None:
         size = f"off by {gap.relative:.2g}" if gap.expected or gap.relative < 1e20 else "should be all zero"
-        detail = f"{what}: {size}, worst at {list(gap.index)}"
+        detail = f"{what}: {size} at {list(gap.index)}"
         self.add(Difference("value", name, plain_number(gap.expected), plain_number(gap.found), layer, detail))
 
     def add(self, difference: Difference) -> None:

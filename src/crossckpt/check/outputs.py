@@ -6,32 +6,41 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from crossckpt.check.blame import blame
-from crossckpt.check.feeding import arrangements, leading_axes, paired, ways_to_feed
+from crossckpt.check.feeding import arrangements, leading_axes, paired, trailing_axes, ways_to_feed
 from crossckpt.check.heads import as_probabilities, ends_in_head
 from crossckpt.check.ledger import Difference, Gap, Ledger, Measurement, gap_between
 from crossckpt.check.pairing import Pairing
 from crossckpt.check.running import Activations, run_side
 from crossckpt.check.sides import Side
-from crossckpt.core.network import Output
+from crossckpt.core.layers import Conv, Dense
+from crossckpt.core.network import Node, Output
 from crossckpt.core.tensor import Array
 
 _MOST_TRIES = 6
 
 
 @dataclass(frozen=True)
+class _Reading:
+    """How far apart a pair of outputs is once both are read alike: with the same `head`, and B's in this `way`."""
+
+    gap: Gap
+    head: str
+    way: str
+
+
+@dataclass(frozen=True)
 class _Attempt:
-    """B's run on one arrangement of the inputs. `gaps` and `remarks` are for each pair of outputs."""
+    """B's run on one arrangement of the inputs. A pair of outputs has no reading if its shapes do not match."""
 
     run: Activations
     ways: dict[str, str]
-    gaps: list[Gap | None]
-    remarks: list[str]
+    readings: list[_Reading | None]
 
 
 def compare_outputs(
     a: Side, b: Side, pairing: Pairing, inputs: Mapping[str, Array], ledger: Ledger
 ) -> dict[str, str] | None:
-    """Returns how B takes each of A's inputs, or None if it cannot take them."""
+    """Returns how B takes each of A's inputs and gives each output, or None if it cannot take them."""
     for what in ("inputs", "outputs"):
         names = [[each.name for each in getattr(side.network, what)] for side in (a, b)]
         if len(names[0]) != len(names[1]):
@@ -40,9 +49,8 @@ def compare_outputs(
     outputs, run_a, chosen = paired(a.network.outputs, b.network.outputs), run_side(a, inputs), None
     for feed, ways in itertools.islice(_feeds(a, b, inputs, ledger), _MOST_TRIES):
         run_b = run_side(b, feed)
-        judged = [_closest(a, b, pair, run_a, run_b, any(ways.values())) for pair in outputs]
-        attempt = _Attempt(run_b, ways, [gap for gap, _ in judged], [remark for _, remark in judged])
-        if all(gap and gap.relative <= ledger.limit("outputs") for gap in attempt.gaps):
+        attempt = _Attempt(run_b, ways, [_closest(a, b, pair, run_a, run_b, any(ways.values())) for pair in outputs])
+        if all(each and each.gap.relative <= ledger.limit("outputs") for each in attempt.readings):
             chosen = attempt
             break
         chosen = chosen or attempt
@@ -51,26 +59,30 @@ def compare_outputs(
     for name, way in chosen.ways.items():
         if way:
             ledger.allow(name, f"B takes this input {way}")
-    twins = {left.node.name: right.node.name for left, right in pairing.pairs if left.node and right.node}
+    nodes = [(left.node, right.node) for left, right in pairing.pairs if left.node and right.node]
+    twins = {left.name: right.name for left, right in nodes if _are_alike(left, right)}
     diverged = _compare_layers(a, b, twins, run_a, chosen.run, ledger)
-    for (left, right), gap, remark in zip(outputs, chosen.gaps, chosen.remarks, strict=True):
-        if gap is None:
+    ways = dict(chosen.ways)
+    for (left, right), reading in zip(outputs, chosen.readings, strict=True):
+        if reading is None:
             shapes = [list(values.shape[1:]) for values in (run_a.values[left.node], chosen.run.values[right.node])]
             ledger.add(Difference("shape", left.name, shapes[0], shapes[1], left.node, "outputs"))
-        if gap is None or not ledger.judge("outputs", left.name, gap, left.node):
+        else:
+            ways[left.name] = reading.way
+            for remark in filter(None, [reading.head, reading.way and f"B gives this output {reading.way}"]):
+                ledger.allow(left.name, remark)
+        if reading is None or not ledger.judge("outputs", left.name, reading.gap, left.node):
             diverged.append((left.node, right.node))
-        if remark:
-            ledger.allow(left.name, remark)
     if diverged:
         blame(a, b, twins, run_a, chosen.run, diverged[0], ledger)
     rows = len(next(iter(inputs.values())))
     ledger.checked.append(f"both networks ran on {rows} rows: A in {run_a.runtime}, B in {chosen.run.runtime}")
-    return chosen.ways
+    return ways
 
 
 def fed_to(a: Side, b: Side, inputs: Mapping[str, Array], ways: Mapping[str, str]) -> dict[str, Array]:
     """A's inputs, in the arrangement that `compare_outputs` chose for B."""
-    return next(feed for feed, own in _feeds(a, b, inputs, Ledger()) if own == ways)
+    return next(feed for feed, own in _feeds(a, b, inputs, Ledger()) if own.items() <= ways.items())
 
 
 def _feeds(
@@ -95,8 +107,7 @@ def _feeds(
 
 def _closest(
     a: Side, b: Side, pair: tuple[Output, Output], run_a: Activations, run_b: Activations, is_permuted: bool
-) -> tuple[Gap | None, str]:
-    """The gap between two outputs, once they are read alike, and what that took."""
+) -> _Reading | None:
     left, right = pair
     expected, found = run_a.values[left.node], run_b.values[right.node]
     readings = [(expected, found, "")]
@@ -110,13 +121,14 @@ def _closest(
                 (expected, each, words.format("A", how, "B")) for each, how in as_probabilities(b, right.name, found)
             ]
             readings = own or readings
-    results = [
-        (gap_between(wanted, moved), "; ".join(filter(None, [remark, way and f"B's is read {way}"])))
-        for wanted, got, remark in readings
-        for moved, way in arrangements(got, wanted.shape, even_if_equal=is_permuted)
+    is_permuted |= trailing_axes(left, a.network) != trailing_axes(right, b.network)
+    results = (
+        _Reading(gap_between(moved, got), head, way)
+        for wanted, got, head in readings
+        for moved, way in arrangements(wanted, got.shape, even_if_equal=is_permuted)
         if a.is_foreign_to(b) or not way
-    ]
-    return min(results, key=lambda result: result[0].relative) if results else (None, "")
+    )
+    return min(results, key=lambda result: result.gap.relative, default=None)
 
 
 def _compare_layers(
@@ -139,6 +151,12 @@ def _compare_layers(
             if gap.relative > limit:
                 diverged.append((name, twins[name]))
     return diverged
+
+
+def _are_alike(left: Node, right: Node) -> bool:
+    """A writer may spell a layer with others, as DL4J's does a shared PReLU. Dense may be a 1 x 1 convolution."""
+    kinds = {type(left.layer), type(right.layer)}
+    return len(kinds) == 1 or kinds == {Conv, Dense}
 
 
 def _is_split(name: str, twins: Mapping[str, str]) -> bool:

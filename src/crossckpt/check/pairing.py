@@ -162,7 +162,8 @@ def _join_in_order(pairing: Pairing) -> None:
 
 
 def _akin(left: Unit, right: Unit) -> bool:
-    return len(left.main.tensor.shape) == len(right.main.tensor.shape)
+    first, second = left.main.tensor, right.main.tensor
+    return len(first.shape) == len(second.shape) or first.size == second.size
 
 
 def _outline(unit: Unit) -> tuple[object, ...]:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from crossckpt.check.feeding import arrangements, fit_inputs, ways_to_feed
+from crossckpt.check.feeding import arrangements, fit_inputs, trailing_axes, ways_to_feed
 from crossckpt.check.heads import as_probabilities, before_head
 from crossckpt.check.ledger import Difference, Gap, Ledger, gap_between
 from crossckpt.check.running import Activations, run_side
@@ -106,6 +106,6 @@ def _closest(side: Side, output: Output, recorded: Array, run: Activations, limi
     results = [
         (gap_between(recorded, moved), "; ".join(filter(None, [remark, way and f"{side.label}'s is read {way}"])))
         for array, remark in readings
-        for moved, way in arrangements(array, recorded.shape, even_if_equal=False)
+        for moved, way in arrangements(array, recorded.shape, even_if_equal=bool(trailing_axes(output, side.network)))
     ]
     return next((each for each in results if each[0].relative <= limit), results[0] if results else (None, ""))

@@ -48,7 +48,13 @@ class ValidationResult:
 def result_of(sides: list[Side], sources: Mapping[str, str], ledger: Ledger) -> ValidationResult:
     differences, errors = ledger.differences, ledger.measurements
     first_layer = ledger.first_layer or next((each.layer for each in differences if each.layer), None)
-    if first_layer and not ledger.first_layer and sides and sides[0].checkpoint.network:
+    if (
+        first_layer
+        and not ledger.first_layer
+        and sides
+        and sides[0].checkpoint.network
+        and not sides[0].network.exported
+    ):
         layers = {each.layer for each in differences}
         first_layer = next((node.name for node in sides[0].network.nodes if node.name in layers), first_layer)
     sizes = [each.absolute for each in errors if each.stage != "layers" and math.isfinite(each.absolute)]

@@ -29,14 +29,14 @@ def run_side(side: Side, inputs: Mapping[str, Array]) -> Activations:
     network = side.network
     feed = {each.name: np.ascontiguousarray(inputs[each.name], each.dtype) for each in network.inputs}
     exposed, values, runtime = _exposed(side.checkpoint, network), None, "onnxruntime"
-    if (side.format == "pytorch" or side.module) and not is_exported(network):
+    if (side.format == "pytorch" or side.module) and not network.exported:
         from crossckpt.check import in_pytorch
 
         try:
             values, runtime = in_pytorch.run_generated(exposed, feed), "PyTorch"
         except UnsupportedError:
             runtime = "onnxruntime, since no PyTorch code can be generated for it"
-    if values is None and not (side.module and is_exported(network)):
+    if values is None and not (side.module and network.exported):
         values = _run_lowered(exposed, feed)
     assert exposed.network
     by_layer = {output.node: array for output, array in zip(exposed.network.outputs, values or (), strict=False)}
@@ -49,10 +49,6 @@ def run_side(side: Side, inputs: Mapping[str, Array]) -> Activations:
             by_layer[output.node] = array.reshape(len(array), *(size or -1 for size in shapes[output.node]))
         runtime = f"PyTorch, as {side.module}"
     return Activations(feed | by_layer, runtime)
-
-
-def is_exported(network: Network) -> bool:
-    return any(isinstance(node.layer, Exported) for node in network.nodes)
 
 
 def in_float32(checkpoint: Checkpoint) -> Checkpoint:

@@ -16,6 +16,7 @@ from crossckpt.loading import PathLike, SourceOptions, load_with_format
 
 Source = Checkpoint | PathLike
 _WEIGHTS_ONLY = ("onnx", "safetensors")
+_PYTORCH = ("pytorch", "safetensors")
 _ROUTED = ("source_format", "arch", "input_shape", "loss", "optimizer", "lr", "rename")
 
 
@@ -63,9 +64,7 @@ class _Request:
             return Side(self.label, "a checkpoint in memory", "bundle", self.source)
         checkpoint, name = load_with_format(self.source, cast(SourceOptions, options), must_rename=False)
         spec = options.get("arch")
-        return Side(
-            self.label, str(self.source), name, checkpoint, spec if spec and arch.is_torch_module(spec) else None
-        )
+        return Side(self.label, str(self.source), name, checkpoint, spec if spec and _is_module(spec) else None)
 
     @property
     def plain(self) -> Side | None:
@@ -126,7 +125,7 @@ def _route(requests: list[_Request], given: dict[str, Any], arch_b: str | None) 
         name = formats.named(given["source_format"])[0].name
         hand("source_format", [each for each in requests if each.format in (None, name)] or requests[:1])
     for key in given.keys() - _ROUTED:
-        hand(key, [each for each in requests if each.format == "pytorch"][:1] or requests[:1])
+        hand(key, [each for each in requests if each.format in _PYTORCH][:1] or requests[:1])
     if len(requests) == 1 and not arch_b:
         requests[0].options |= given
         return
@@ -134,7 +133,7 @@ def _route(requests: list[_Request], given: dict[str, Any], arch_b: str | None) 
     takers = {key: [each for each in requests if each.lacks(part)] for key, part in lacking.items() if key in given}
     if "arch" in given:
         spec = given["arch"]
-        home = "pytorch" if arch.is_torch_module(spec) else "nntrainer" if arch.is_nntrainer_ini(spec) else None
+        home = "pytorch" if _is_module(spec) else "nntrainer" if arch.is_nntrainer_ini(spec) else None
         at_home = [each for each in requests if home and each.format == home]
         takers["arch"] = requests[:1] if arch_b else takers["arch"] or (at_home or requests)[-1:]
     for key, own in takers.items():
@@ -159,6 +158,10 @@ def _loaded(request: _Request, likely_shape: tuple[int, ...] | None) -> Side:
             return request.load(input_shape=likely_shape)
         except CrossckptError:
             raise error from None
+
+
+def _is_module(spec: str) -> bool:
+    return arch.is_torch_module(spec) or spec.startswith("hf:")
 
 
 def _row_shape(side: Side) -> tuple[int, ...] | None:

@@ -10,17 +10,19 @@ from msgspec.structs import replace
 
 from crossckpt import overrides
 from crossckpt.check.feeding import arrangements, paired
+from crossckpt.check.heads import before_head
 from crossckpt.check.ledger import Difference, Ledger, gap_between
+from crossckpt.check.loss_scale import loss_ratio
 from crossckpt.check.outputs import fed_to
 from crossckpt.check.pairing import pair_units
-from crossckpt.check.running import in_float32, is_exported
+from crossckpt.check.running import in_float32
 from crossckpt.check.sides import Side
-from crossckpt.check.training_state import loss_ratio
 from crossckpt.check.units import COUNTER
 from crossckpt.check.weights import judge_match, match_tensors
 from crossckpt.core.checkpoint import Checkpoint, Run
 from crossckpt.core.errors import DivergedError, UnsupportedError, UsageError
 from crossckpt.core.layers import Activation, BatchNorm, Dropout
+from crossckpt.core.layers.exported import Exported
 from crossckpt.core.network import Network, Node
 from crossckpt.core.recipe import Progress, Recipe
 from crossckpt.core.tensor import Array
@@ -68,13 +70,14 @@ def plan_rehearsal(sides: list[Side], data: NamedArrays, steps: int, batch_size:
 
 
 def rehearse(a: Side, b: Side | None, ways: Mapping[str, str], rehearsal: Rehearsal, ledger: Ledger) -> None:
-    """`ways` says how B takes A's inputs."""
+    """`ways` says how B takes A's inputs and gives its outputs."""
     losses_a, trained_a = _train(a, rehearsal, ledger)
     if trained_a is None or b is None:
         ledger.losses["A"] = tuple(losses_a)
         return
     losses_b, trained_b = _train(b, _for_b(a, b, ways, rehearsal), ledger)
-    ratios = [loss_ratio(a.checkpoint, b.checkpoint, rows.stop - rows.start) for rows in rehearsal.batches()]
+    sizes = {each.name: rehearsal.arrays[each.name].shape[1:] for each in a.network.inputs}
+    ratios = [loss_ratio(a.checkpoint, b.checkpoint, rows.stop - rows.start, sizes) for rows in rehearsal.batches()]
     if not math.isclose(ratios[0], 1):
         ledger.allow("loss", f"B's loss is A's divided by {ratios[0]:.6g}, and is shown on A's scale")
     losses_b = [loss * ratio for loss, ratio in zip(losses_b, ratios, strict=False)]
@@ -99,7 +102,7 @@ def _train(side: Side, rehearsal: Rehearsal, ledger: Ledger) -> tuple[list[float
     is_plain = rehearsal.arrays.keys() == {*inputs, *outputs} and not start.objective.segment_length
     losses: list[float] = []
     trained, runtime = None, "onnxruntime"
-    if (side.format == "pytorch" or side.module) and is_plain and not is_exported(start.network):
+    if (side.format == "pytorch" or side.module) and is_plain:
         from crossckpt.check import in_pytorch
 
         def batches() -> Iterator[in_pytorch.Batch | None]:
@@ -108,7 +111,14 @@ def _train(side: Side, rehearsal: Rehearsal, ledger: Ledger) -> tuple[list[float
                 yield from [(x, y), None] if rows.stop == rehearsal.rows else [(x, y)]
 
         try:
-            losses, trained, runtime = in_pytorch.train(start, side.module, batches())
+            # A loss may need the values before a final softmax, which only generated code can give.
+            if side.module and not any(before_head(side, output.name) for output in side.network.outputs):
+                (losses, trained), runtime = (
+                    in_pytorch.train_module(side.module, start, batches()),
+                    f"PyTorch, as {side.module}",
+                )
+            else:
+                (losses, trained), runtime = in_pytorch.train_generated(start, batches()), "PyTorch"
         except UnsupportedError:
             runtime = "onnxruntime, since no PyTorch code can be generated for it"
     if trained is None:
@@ -132,10 +142,21 @@ def _train(side: Side, rehearsal: Rehearsal, ledger: Ledger) -> tuple[list[float
     return losses, trained
 
 
+def _without_masks(layer: Exported) -> Exported:
+    import onnx  # Slow to import.
+
+    model = onnx.ModelProto.FromString(layer.graph)
+    for node in (node for node in model.graph.node if node.op_type == "Dropout"):
+        node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output[:1], node.name))
+    return replace(layer, graph=model.SerializeToString(), drops=False)
+
+
 def _prepared(checkpoint: Checkpoint, batch_size: int) -> Checkpoint:
     """The run without what is random, what is only printed, and what the batches have been through already."""
 
     def calm(node: Node) -> Node:
+        if isinstance(node.layer, Exported) and node.layer.drops:
+            return replace(node, layer=_without_masks(node.layer))
         if isinstance(node.layer, Dropout) and node.layer.rate:
             return replace(node, layer=Activation("identity"))
         return replace(node, layer=replace(node.layer, dropout=0.0)) if getattr(node.layer, "dropout", 0) else node
@@ -160,7 +181,8 @@ def _for_b(a: Side, b: Side, ways: Mapping[str, str], rehearsal: Rehearsal) -> R
     for left, right in paired(a.network.outputs, b.network.outputs):
         if (labels := rehearsal.arrays.get(left.name)) is not None:
             shape = (len(labels), *(size or 0 for size in shapes[right.node]))
-            arrays[right.name] = next(arrangements(labels, shape, even_if_equal=False), (labels, ""))[0]
+            choices = arrangements(labels, shape, even_if_equal=True)
+            arrays[right.name] = next((moved for moved, way in choices if way == ways.get(left.name)), labels)
     ends = {each.name for each in (*a.network.inputs, *a.network.outputs)}
     others = {name: array for name, array in rehearsal.arrays.items() if name not in ends}
     return dataclasses.replace(

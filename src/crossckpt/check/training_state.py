@@ -13,13 +13,13 @@ import numpy as np
 
 from crossckpt.check.causes import explain
 from crossckpt.check.ledger import Difference, Ledger, gap_between
+from crossckpt.check.loss_scale import loss_ratio, relative_weights
 from crossckpt.check.pairing import Pairing
 from crossckpt.check.sides import Side
 from crossckpt.check.units import Part
 from crossckpt.check.weights import Match
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.optimizer import Group, Momentum, Sgd
-from crossckpt.core.shapes import ShapeError, position
 from crossckpt.core.tensor import Array
 
 # How a slot grows with the gradient's scale. The momentum of RMSProp holds a ratio of two such.
@@ -36,29 +36,6 @@ class Setting:
     difference: Difference
     what: str
     places: tuple[str, str] = ("", "")
-
-
-def loss_ratio(a: Checkpoint, b: Checkpoint, rows: int | None = None) -> float:
-    """A's loss over B's, on the same batch. It is 1 unless both say how they sum and average."""
-    rows = rows or a.run.batch_size or b.run.batch_size or 1
-    if not (a.network and b.network and a.objective and b.objective):
-        return 1.0
-    if a.objective.losses[0].kind != b.objective.losses[0].kind:
-        return 1.0
-    # A free size cancels out, unless the other side fixes it.
-    sizes = [run.network.shapes()[run.network.node_of(run.objective.losses[0].output).name] for run in (a, b)]  # type: ignore[union-attr]
-    count = next((math.prod(filter(None, each)) for each in sizes if None not in each), None)
-    weights = []
-    for run, shape in zip((a, b), sizes, strict=True):
-        assert run.objective
-        loss, elements = run.objective.losses[0], count or math.prod(filter(None, shape))
-        try:
-            classes = shape[position(shape, loss.class_axis)] or 1
-        except ShapeError:
-            classes = 1
-        divisors = {"elements": elements, "rows": 1, "nothing": 1 / rows}
-        weights.append(loss.scale / divisors.get(loss.divide_by, elements / classes))
-    return weights[0] / weights[1] if all(weights) else 1.0
 
 
 class Scaled:
@@ -199,13 +176,13 @@ def _of_run(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.optimizer:
         values |= {"iteration": checkpoint.iteration, "epoch": checkpoint.epoch}
     if checkpoint.objective:
-        losses = checkpoint.objective.losses
+        losses = [loss for loss in checkpoint.objective.losses if any(loss.weights or [1])]
         values["loss"] = sorted(loss.kind for loss in losses)
         values["label smoothing"] = sorted(loss.label_smoothing for loss in losses)
-        values["class weights"] = sorted(list(loss.weights) for loss in losses if {*(loss.weights or [1])} != {1})
+        values["class weights"] = sorted(filter(None, map(relative_weights, losses)))
     if checkpoint.network:
         layers = [node.layer for node in checkpoint.network.nodes]
-        if not any(type(layer).__name__ == "Exported" for layer in layers):
+        if not checkpoint.network.exported:
             rates = (getattr(layer, "rate", 0) or getattr(layer, "dropout", 0) for layer in layers)
             values["dropout rates"] = sorted(set(filter(None, rates)))
         scalings = checkpoint.normalizer.values()

@@ -74,7 +74,7 @@ def units_of(checkpoint: Checkpoint, *, by_name: bool, unpacked: bool) -> list[U
         stored = checkpoint.aliases.get(name, name)
         for key, role, part in _parts(path, Part(name, stored, checkpoint.tensors[stored]), unpacked):
             layer = node.name if node else path.rpartition(".")[0] or path
-            is_unused = network is not None and not _is_opaque(network) and (node is None or node.name not in live)
+            is_unused = network is not None and not network.exported and (node is None or node.name not in live)
             unit = units.setdefault(key, Unit(key, layer, node, is_spare=True))
             unit.parts[role] = part
             unit.is_spare &= is_unused or stored in seen
@@ -113,10 +113,6 @@ def in_unflattened_order(unit: Unit, network: Network | None) -> Unit | None:
 def _only_rearranges(node: Node) -> bool:
     is_identity = getattr(node.layer, "kind", None) == "identity"
     return is_identity or isinstance(node.layer, Flatten | Permute | Reshape | Dropout | StopGradient)
-
-
-def _is_opaque(network: Network) -> bool:
-    return any(isinstance(node.layer, Exported) for node in network.nodes)
 
 
 def _places(checkpoint: Checkpoint, by_name: bool) -> Iterator[tuple[str, str, Node | None]]:

@@ -40,12 +40,15 @@ def match_tensors(a: Side, b: Side, pairing: Pairing, ledger: Ledger) -> list[Ma
             left, right = _with_one_bias(left, right), _with_one_bias(right, left)
             right = _with_roles_of(left, right)
         gates = _gates(left)
+        is_respelled = bool(left.node and right.node and type(left.node.layer) is not type(right.node.layer))
         for role in left.parts | right.parts:
             wanted, found = left.parts.get(role), right.parts.get(role)
             if role == COUNTER and not (pairing.by_name and wanted and found):
                 continue  # It affects no number, and only PyTorch keeps it.
             if wanted and found:
-                matches.append(Match(left.layer, role, wanted, _reshaped(found, wanted, pairing.by_name), gates))
+                matches.append(
+                    Match(left.layer, role, wanted, _reshaped(found, wanted, pairing.by_name, is_respelled), gates)
+                )
             elif wanted and not _is_needless(role, wanted, left, b, pairing.by_name):
                 ledger.add(Difference("missing_key", wanted.name, list(wanted.tensor.shape), None, left.layer))
             elif found and not _is_needless(role, found, right, a, pairing.by_name):
@@ -159,10 +162,11 @@ def _in_one_column_order(left: Unit, right: Unit, a: Side, b: Side) -> tuple[Uni
     return min((left, right), (moved[0] or left, moved[1] or right), key=distance)
 
 
-def _reshaped(found: Part, wanted: Part, by_name: bool) -> Part:
+def _reshaped(found: Part, wanted: Part, by_name: bool, is_respelled: bool) -> Part:
     """Between frameworks, axes of size 1 come and go: a slope with no axis, a 1-D kernel stored as a 2-D one."""
     shape, own = wanted.tensor.shape, found.tensor.shape
     is_same = [size for size in shape if size != 1] == [size for size in own if size != 1]
+    is_same |= is_respelled and wanted.tensor.size == found.tensor.size
     if len(shape) == len(own) or not is_same or (by_name and found.tensor.size > 1):
         return found
     tensor = Tensor(shape, found.tensor.dtype, lambda: found.tensor.numpy().reshape(shape))

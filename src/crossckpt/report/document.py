@@ -26,7 +26,7 @@ table { border-collapse: collapse; width: 100%; font-size: 14px }
 th, td { text-align: left; vertical-align: top; padding: .35em .9em .35em 0; border-bottom: 1px solid #e3e6ea;
          min-width: 5.5em }
 th { color: #5b6472; font-weight: 600 }
-td:first-child { white-space: nowrap }
+td:first-child, .number { white-space: nowrap }
 li { margin: .4em 0 }
 svg { width: 100%; max-width: 860px }
 footer, .note { color: #5b6472; font-size: 13px }

@@ -50,7 +50,7 @@ def _sections(result: ValidationResult) -> Iterator[Markup]:
         yield tag("ul", *items)
     if result.mismatches:
         rows = ([each.kind, each.name, each.expected, each.found, each.detail] for each in result.mismatches)
-        yield from _table("Mismatches", ["kind", "name", "expected (A)", "found (B)", ""], rows)
+        yield from _table("Mismatches", ["kind", "name", "expected", "found", ""], rows)
     yield from _charts(result)
     if result.findings:
         yield from _table(
@@ -76,8 +76,8 @@ def _charts(result: ValidationResult) -> Iterator[Markup]:
         )
     if trained := of("trained weights"):
         yield from _errors("Error in the weights after training", trained)
-    if (stored := of("weights", "optimizer state")) and (not computed or any(each.relative for each in stored)):
-        yield from _errors("Error by stored tensor", stored)
+    if stored := [each for each in of("weights", "optimizer state") if each.relative or not computed]:
+        yield from _errors("Error in the stored tensors that differ" if computed else "Error by tensor", stored)
 
 
 def _errors(title: str, errors: list[Measurement]) -> Iterator[Markup]:
@@ -87,7 +87,11 @@ def _errors(title: str, errors: list[Measurement]) -> Iterator[Markup]:
     shown = {*failed[: _MOST_BARS // 2]}
     shown |= {*sorted({*errors} - shown, key=lambda each: (-each.relative, each.name))[: _MOST_BARS - len(shown)]}
     bars = [
-        (each.name + " (output)" * (each.stage == "outputs"), each.relative, each.tolerance)
+        (
+            each.name.removesuffix(" after training") + " (output)" * (each.stage == "outputs"),
+            each.relative,
+            each.tolerance,
+        )
         for each in errors
         if each in shown
     ]
@@ -96,7 +100,13 @@ def _errors(title: str, errors: list[Measurement]) -> Iterator[Markup]:
         yield tag("p", f"The first and the largest {len(bars)} of {len(errors)}.", class_="note")
 
 
+def _cell(content: object) -> Markup:
+    if isinstance(content, int | float):
+        return tag("td", content, class_="number")
+    return tag("td", "-" if content is None else content)
+
+
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[Markup]:
-    body = (tag("tr", *(tag("td", "-" if cell is None else cell) for cell in row)) for row in rows)
+    body = (tag("tr", *(_cell(cell) for cell in row)) for row in rows)
     yield tag("h2", title)
     yield tag("table", tag("tr", *(tag("th", cell) for cell in header)), *body)
