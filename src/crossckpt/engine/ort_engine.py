@@ -40,7 +40,7 @@ class OrtEngine:
         if not self._segments:
             raise UsageError("There is nothing to train: every parameter that the loss depends on is frozen.")
         self.carried: Sequence[Array] = ()
-        self._start, self._optimizer = checkpoint, optimizer
+        self._start, self._optimizer, self._scale = checkpoint, optimizer, abs(optimizer.gradient_scale)
         self._group_numbers = [optimizer.groups.index(segment.group) for segment in self._segments]
         self._state = State(checkpoint, self._segments)
         self._step_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_step_pass)
@@ -133,7 +133,7 @@ class OrtEngine:
     def _require_finite_step(self, rates: Sequence[float], rows: int) -> None:
         """The update is made in place, so anything that could overflow in it is refused beforehand."""
         gradient, rate = self._state.gradient, max(map(abs, rates))
-        factor = abs(self._optimizer.gradient_scale) * (rows if self._optimizer.works_on_sums else 1)
+        factor = self._scale * rows if self._optimizer.works_on_sums else self._scale
         # The norm bounds the largest element, and is quicker to find.
         if not _is_safe(math.sqrt(np.vdot(gradient, gradient)) * factor, rate):
             largest = max(float(gradient.max()), -float(gradient.min())) * factor

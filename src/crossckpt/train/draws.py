@@ -5,6 +5,7 @@ import math
 import numpy as np
 import xxhash
 
+from crossckpt.core.randomness import words
 from crossckpt.core.tensor import Array
 
 
@@ -12,8 +13,7 @@ def uniform(count: int, seed: int, purpose: str, iteration: int) -> Array:
     """Within (0, 1)."""
     # The top bit keeps these streams apart from those of the row order and of dropout.
     stream = xxhash.xxh3_64_intdigest(purpose.encode(errors="replace")) | 1 << 63
-    key, start = np.array([seed, stream], np.uint64), np.array([0, 0, 0, iteration], np.uint64)
-    return ((np.random.Philox(key=key, counter=start).random_raw(count) >> np.uint64(12)) + 0.5) / 2.0**52
+    return ((words(count, seed, stream, iteration) >> np.uint64(12)) + 0.5) / 2.0**52
 
 
 def normal(shape: tuple[int, ...], seed: int, purpose: str, iteration: int) -> Array:

@@ -15,7 +15,7 @@ from crossckpt.graph import keys
 
 
 def one_hot(indices: Array, axis: int, classes: int) -> Array:
-    return np.moveaxis(indices[..., None] == np.arange(classes), -1, axis)
+    return np.moveaxis(np.asarray(indices[..., None] == np.arange(classes)), -1, axis)
 
 
 class Labels:

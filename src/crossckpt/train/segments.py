@@ -37,7 +37,7 @@ class Cutter:
         lengths = {key: batch[key].shape[axis] for key, axis in self._time_axes(batch).items()}
         if len(set(lengths.values())) > 1:
             raise MismatchError(f"Truncated BPTT expects sequences of one length, found {lengths}. Pad and mask them.")
-        return -(-max(lengths.values()) // self._length)
+        return int(-(-max(lengths.values()) // self._length))
 
     def segment(self, batch: Batch, number: int) -> Batch:
         steps = slice(number * self._length, (number + 1) * self._length)

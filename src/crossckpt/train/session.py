@@ -97,7 +97,7 @@ class Session:
         if validation is None and self._judge is None:
             return None
         with self._evaluated_weights():
-            evaluation = validation and evaluate(self.stepper.engine, self.stepper.outputs, validation)
+            evaluation = evaluate(self.stepper.engine, self.stepper.outputs, validation) if validation else None
             if self._judge is None:
                 return Epoch(self.epoch, evaluation, is_best=False, stops=False)
             monitor, data = (

@@ -44,7 +44,7 @@ class Stepper:
         self.carried = [start.kept[f"{_CARRIED}{index}"].numpy() for index in range(count)]
         self._start, self._ranks, self._first_input = start, ranks, start.network.inputs[0].name
         self._schedules = [group.schedule.rate for group in inner.optimizer.groups]
-        self._is_plain = not (self.regularizers or start.objective.segment_length or ranks.size > 1)
+        self._is_plain = not (self.regularizers or start.objective.segment_length)
 
     def snapshot(self) -> Checkpoint:
         """Its `kept` and `progress` have only the regularizers' part and the recurrent states."""
@@ -58,7 +58,7 @@ class Stepper:
 
     def prepare(self, batch: Batch, run: Run) -> None:
         """Raises if a batch of this shape cannot be trained on."""
-        if run.accumulate > 1 or self._ranks.size > 1:
+        if self._needs_shares(run, 1):
             batch = {**batch, **shares_of([batch], 1, self.outputs, run, Ranks()).feeds[0]}
         (self.regularizers or self.engine).prepare(batch)
 
@@ -66,7 +66,7 @@ class Stepper:
         """The reported loss, with the regularizers' terms."""
         engine, rates = self.engine, [rate(iteration, epoch) for rate in self._schedules]
         try:
-            if self._is_plain and run.accumulate == len(work.batches) == 1:
+            if self._is_plain and not self._needs_shares(run, len(work.batches)):
                 batch = work.batches[0]
                 loss, rows = engine.compute_gradients(batch, run.seed or 0, iteration), len(batch[self._first_input])
                 carried = None
@@ -85,12 +85,15 @@ class Stepper:
                 self.regularizers.advance(steps=1)
         return loss
 
+    def _needs_shares(self, run: Run, batches: int) -> bool:
+        return run.accumulate * batches * self._ranks.size > 1 or run.weighting == "pooled_unshifted"
+
     def _compute(self, work: Work, run: Run, iteration: int, epoch: int) -> tuple[float, int, list[Array]]:
         engine, ranks, batches = self.engine, self._ranks, work.batches
-        if run.accumulate == len(batches) == ranks.size == 1:
-            shares = Shares([{}], [1.0], len(batches[0][self._first_input]), 1.0)
-        else:
+        if self._needs_shares(run, len(batches)):
             shares = shares_of(batches, work.real, self.outputs, run, ranks)
+        else:
+            shares = Shares([{}], [1.0], len(batches[0][self._first_input]), 1.0)
         engine.carried = [state[work.place[0]] if work.place else state for state in self.carried]
         factors = self.regularizers.factors() if self.regularizers else {}
         sums = np.zeros(1 + len(factors))

@@ -285,7 +285,9 @@ class Trainer:
         elif isinstance(feed, IterableFeed) and feed.source is data:
             feed.run = run
         else:
-            feed = IterableFeed(data, session.fitter, run, self._run, self._ranks, session.cutter, session.epoch)
+            feed = IterableFeed(
+                cast(Iterable[Any], data), session.fitter, run, self._run, self._ranks, session.cutter, session.epoch
+            )
         session.report(feed.findings)
         return feed
 
