@@ -8,6 +8,7 @@ import click
 
 from crossckpt import api
 from crossckpt.cli import options, render
+from crossckpt.formats.djl.folders import split_name
 
 
 @click.command()
@@ -42,3 +43,5 @@ def report(result: api.ConvertResult, *, as_json: bool, is_edited: bool = False)
     render.say(f"{'Edited' if is_edited else 'Converted'} {result.source_format} to {result.target_format} {verdict}:")
     for path in result.files:
         render.say(f"  {path}")
+    if result.target_format == "djl" and (parts := split_name(result.files[0])):
+        render.say(f"DJL loads it from its folder, with the prefix {parts[0]}")

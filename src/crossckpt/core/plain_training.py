@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
 from crossckpt.core.optimizer import Group, Momentum, Optimizer, Regularization, Sgd
+from crossckpt.core.recipe import Recipe
 from crossckpt.core.schedules import Schedule
 
 USUAL_BATCH_SIZE = 32
@@ -27,6 +28,13 @@ def on_mean_gradients(checkpoint: Checkpoint, target: str) -> tuple[Checkpoint, 
     if objective and objective.segment_length:
         detail = f"{target} takes one step for a whole sequence, not for every {objective.segment_length} time steps"
         findings.append(Finding("approximated", "truncated BPTT", detail))
+    run = checkpoint.run
+    if optimizer and run.accumulate * run.ranks > 1:
+        detail = f"the source takes one step for {run.accumulate * run.ranks} batches, so give {target} all their rows"
+        findings.append(Finding("interface", "batch size", detail))
+    if checkpoint.recipe != Recipe():
+        detail = f"{target} has no place for crossckpt's own regularizers, averages and callbacks; a bundle keeps them"
+        findings.append(Finding("dropped", "recipe", detail))
     if optimizer is None:
         return checkpoint, findings
     if not optimizer.works_on_sums and not any(each.regularization.decay_divided_by_rows for each in optimizer.groups):

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
 import crossckpt
@@ -102,6 +103,14 @@ def test_an_open_axis_gets_a_stand_in_size_unless_the_padding_depends_on_it(tmp_
     assert crossckpt.load(params).origin.settings["header"]["inputs"] == [["data0", [1, 1, 6, 11]]]
     with pytest.raises(UnsupportedError, match="--input-shape"):
         crossckpt.save(new_run(yaml % "stride: 2, padding: same"), tmp_path / "n-0000.params")
+
+
+def test_a_sum_over_an_open_axis_is_exact_for_the_size_that_is_given(tmp_path):
+    run = new_run("input: [any, 5]\nlayers: [dense: 3]", Loss("output", "squared_error", "rows"))
+    assert ("approximated", "loss") in findings_of(crossckpt.save(run, tmp_path / "m-0000.params"))
+    network = replace(run.network, inputs=(replace(run.network.inputs[0], example=(7, 5)),))
+    params = crossckpt.save(dataclasses.replace(run, network=network), tmp_path / "n-0000.params", strict=True).files[0]
+    assert read_description(params)["loss"]["settings"]["weight"] == 21
 
 
 def test_stale_companions_are_reported_and_not_used(tmp_path):

@@ -193,6 +193,13 @@ WRITTEN = {
     },
     "upsample": vocabulary.chain(vocabulary.IMAGE, vocabulary.MIX, core.Upsample((2, 3)), core.Softmax(1)),
     "merges": vocabulary.chain((3,), core.Dense(3, 3), core.Elementwise("multiply"), core.Elementwise("subtract")),
+    "crop_and_upsample": vocabulary.NETWORKS["crop_and_upsample"],
+    "sum": vocabulary.chain(vocabulary.IMAGE, vocabulary.MIX, core.GlobalPool("sum")),
+    "product": Network(
+        (Input("in", (3,)),),
+        (TWICE, Node.of("b", core.Elementwise("multiply"), "a", "in", "a")),
+        (Output("out", "b"),),
+    ),
     "first_step": vocabulary.chain((5, 3), core.Dense(3, 4), core.ScaleShift(-1), core.Select(1, 0), core.Dense(4, 2)),
     "bare": vocabulary.chain((5, 3), core.Dense(3, 4), core.SelfAttention(4, 1, 4, 4, projects=False, causal=True)),
     "twice": Network((Input("in", (3,)),), (TWICE, replace(TWICE, name="b", inputs=("a",))), (Output("out", "b"),)),

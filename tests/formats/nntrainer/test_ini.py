@@ -19,6 +19,7 @@ from tests.formats.nntrainer.recorded import CASE_NAMES, ROOT, Case, kinds, outp
 from tests.support import relative_error
 
 CASE = Case("fc_adam_clip")
+EXPORTED_KEYS = "loss_scale = 0.000000\nmemory_swap_path = .\nmodel_tensor_type = FP32-FP32\ntensor_format = NCHW\n"
 RATE = "learning_rate = 0.01"
 
 
@@ -42,7 +43,7 @@ def essence(checkpoint):
         lambda text: text.replace("[fc2]", "[fc2]\ninput_layers = FC1(0)\nname = other").encode(),
         lambda text: text.replace("[Optimizer]\ntype = adam", "optimizer = adam").encode(),
         lambda text: text.replace("type = adam\n", "").encode(),
-        lambda text: text.replace("loss =", "loss_scale = 0.000000\nmodel_tensor_type = FP32-FP32\nloss =").encode(),
+        lambda text: text.replace("loss =", EXPORTED_KEYS + "loss =").encode(),
     ],
 )
 def test_another_spelling_is_the_same_run(retyped, tmp_path):

@@ -11,7 +11,7 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Activation, Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
-from crossckpt.core.shapes import Shape, known, position
+from crossckpt.core.shapes import Shape, known, position, show
 from crossckpt.formats.djl.naming import end_name
 from crossckpt.formats.djl.records import Dialect
 from crossckpt.formats.djl.sidecar import Described, Unrunnable
@@ -101,14 +101,21 @@ def write_objective(
     objective: Objective, network: Network | None, held: Sequence[str], batch_size: int | None, dialect: Dialect
 ) -> WrittenLoss:
     """As DJL's own losses. The labels come in the order of the objective's losses."""
-    shapes = {each.name: network.shapes()[each.node] for each in network.outputs} if network else {}
+    examples = {each.name: each.example for each in network.inputs if each.example} if network else {}
+    shapes = {each.name: network.shapes(examples)[each.node] for each in network.outputs} if network else {}
     parts = [
         _write_loss(loss, shapes.get(loss.output), loss.output in held, batch_size, dialect)
         for loss in objective.losses
     ]
     findings = [*dict.fromkeys(finding for part in parts for finding in part.findings)]
+    for loss in objective.losses if network else ():
+        assert network
+        row = shapes[loss.output]
+        if loss.divide_by in ("rows", "nothing") and row != network.shapes()[network.node_of(loss.output).name]:
+            detail = f"DJL takes a mean, and its weight gives the source's sum for outputs of {show(row)}"
+            findings.append(Finding("interface", "loss", detail))
     if len(parts) == 1 and len(shapes) <= 1:
-        return parts[0]
+        return WrittenLoss(parts[0].described, findings, parts[0].gradient_scale)
     if not shapes or any(part.described is None or part.gradient_scale != 1 for part in parts):
         return WrittenLoss(None, [Finding("dropped", "loss", "DJL's own losses do not give that of each output")])
     components = [
@@ -166,6 +173,7 @@ def _over_djl_mean(loss: Loss, shape: Shape | None, batch_size: int | None, find
     sizes = known(shape or (None,))
     if sizes is None or (loss.divide_by == "nothing" and batch_size is None):
         detail = "DJL takes a mean where the source sums over a size that is not fixed, so its gradients are smaller"
+        detail += "; --input-shape fixes the size"
         findings.append(Finding("approximated", "loss", detail))
     elif loss.divide_by == "nothing":
         detail = f"DJL takes a mean, so its weight gives the source's sum only for batches of {batch_size}"

@@ -113,7 +113,7 @@ def _conv(layer: core.Conv, site: Site) -> Placed:
 def _pool(layer: core.Pool, site: Site) -> Placed:
     pads = layer.window.pads(site.shapes[0][1:]) or ()
     if layer.kind == "pnorm":
-        raise Refusal("nntrainer pools by maximum or average only")
+        raise Refusal("nntrainer has no p-norm pooling")
     if layer.kind == "average" and layer.count_padding and any(map(any, pads)):
         raise Refusal("nntrainer's average never counts the padding")
     values = {"type": "pooling2d", "pooling": layer.kind, **_window(layer.window, site.shapes[0], "pool_size")}
@@ -121,8 +121,12 @@ def _pool(layer: core.Pool, site: Site) -> Placed:
 
 
 def _global_pool(layer: core.GlobalPool, site: Site) -> Placed:
-    if layer.kind not in ("max", "average"):
-        raise Refusal("nntrainer pools by maximum or average only")
+    if layer.kind == "pnorm":
+        raise Refusal("nntrainer has no p-norm pooling")
+    if layer.kind == "sum":
+        channels, *spatial = site.shapes[0]
+        x = site.outline.reshaped(site.values[0], (1, channels, math.prod(spatial)))
+        return site.add({"type": "reduce_sum", "axis": 3}, x, dims=(1, channels, 1))
     values = {"type": "pooling2d", "pooling": f"global_{layer.kind}"}
     return site.add(values, site.image(), dims=(site.shapes[0][0], 1, 1))
 
@@ -225,6 +229,17 @@ def _slice(layer: core.Slice, site: Site) -> Placed:
     return site.add(values, x, dims=as_dims(len(kept) if at == axis else size for at, size in enumerate(x.dims, 1)))
 
 
+def _crop(layer: core.Crop, site: Site) -> Placed:
+    x = site.image()
+    for axis, (before, after) in enumerate(layer.cropping, 4 - len(layer.cropping)):
+        if before or after:
+            size = x.dims[axis - 1]
+            values = {"type": "slice", "axis": axis, "start_index": before + 1, "end_index": size - after + 1}
+            dims = as_dims(each - (before + after) * (at == axis) for at, each in enumerate(x.dims, 1))
+            x = Placed(site.outline.add(site.node.name, values, [x]), dims)
+    return x
+
+
 def _upsample(layer: core.Upsample, site: Site) -> Placed:
     values = {"type": "upsample2d", "upsample": "nearest", "kernel_size": (1, *layer.scale)[-2:]}
     return site.add(values, site.image(), dims=_as_image(site.shape_after))
@@ -294,11 +309,16 @@ def _concat(layer: core.Concat, site: Site) -> Placed:
 
 
 def _elementwise(layer: core.Elementwise, site: Site) -> Placed:
-    if layer.kind != "add" and (layer.kind not in ("subtract", "multiply") or len(site.values) != 2):
-        raise Refusal(f"nntrainer has no {layer.kind} of {len(site.values)} layers' outputs")
+    if layer.kind not in ("add", "subtract", "multiply"):
+        raise Refusal(f"nntrainer has no {layer.kind} of several layers' outputs")
     dims = site.values[0].dims
-    values = {"type": "addition"} if layer.kind == "add" else {"type": layer.kind, "inplace": False}
-    return site.add(values, *(site.outline.reshaped(value, dims) for value in site.values), dims=dims)
+    first, *others = (site.outline.reshaped(value, dims) for value in site.values)
+    if layer.kind == "add" or not others:
+        return site.add({"type": "addition"}, first, *others, dims=dims)
+    values = {"type": layer.kind, "inplace": False}
+    for other in others[:-1]:
+        first = Placed(site.outline.add(f"{site.node.name}_part", values, [first, other]), dims)
+    return site.add(values, first, others[-1], dims=dims)
 
 
 _ENCODERS: dict[type, Callable[[Any, Site], Placed]] = {
@@ -307,6 +327,7 @@ _ENCODERS: dict[type, Callable[[Any, Site], Placed]] = {
     core.Concat: _concat,
     core.Conv: _conv,
     core.ConvTranspose: _transposed,
+    core.Crop: _crop,
     core.Dense: _dense,
     core.Dropout: _dropout,
     core.Elementwise: _elementwise,
