@@ -36,11 +36,8 @@ _RESULTS = ("logits", "start_logits", "end_logits")
 
 
 def load_architecture(spec: str, input_shape: tuple[int, ...] | None) -> Architecture:
-    folder = Path(spec.partition(":")[2])
-    path = folder if folder.is_file() else folder / "config.json"
-    settings = _read_config(path, spec)
     with exporting(spec), contextlib.redirect_stdout(sys.stderr):
-        model = _build(settings, path, spec).train()
+        model = built_model(spec).train()
         arguments = _arguments(model, input_shape, spec)
 
         def call(inputs: Sequence[Tensor], **more: Tensor) -> dict[str, Tensor]:
@@ -52,6 +49,12 @@ def load_architecture(spec: str, input_shape: tuple[int, ...] | None) -> Archite
         architecture = exported_architecture(subject, arguments, f"  {type(model).__name__}: a model of transformers")
         objective, findings = own_objective(model, call, arguments)
     return dataclasses.replace(architecture, objective=objective, findings=(*architecture.findings, *findings))
+
+
+def built_model(spec: str) -> Any:
+    folder = Path(spec.partition(":")[2])
+    path = folder if folder.is_file() else folder / "config.json"
+    return _build(_read_config(path, spec), path, spec)
 
 
 def _read_config(path: Path, spec: str) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def signature_of(subject: Subject, arguments: Sequence[Argument], *, frees_axes:
     return Signature(
         tuple(arguments),
         tuple(
-            Port(tuple(shape), limit, each.default)
+            Port(tuple(shape), limit, each.default, is_boolean=each.kind == "bool")
             for shape, limit, each in zip(inputs, limits, arguments, strict=True)
         ),
         {name: Port(tuple(shape)) for name, shape in rows.items()},

@@ -15,6 +15,7 @@ class Port(Record, frozen=True):
 
     limit: an input's indices are looked up in a table of this many rows.
     default: what fills an input for which the data has no array, as with an attention mask.
+    is_boolean: the module takes this input as booleans, and the graph as 0 and 1.
     kind: what an output's values are by construction.
     """
 
@@ -22,6 +23,7 @@ class Port(Record, frozen=True):
     limit: Size | None = None
     default: int | None = None
     kind: OutputKind = "unbounded"
+    is_boolean: bool = False
 
     @property
     def row(self) -> Shape:
