@@ -16,7 +16,7 @@ from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.network import Node
 from crossckpt.core.objective import Loss, Objective
-from crossckpt.core.optimizer import ClipNorm, ClipValue, Group, Optimizer, Sgd
+from crossckpt.core.optimizer import Clip, ClipNorm, ClipValue, Group, Optimizer, Sgd
 from crossckpt.core.schedules import Constant, Cosine, Exponential, Inverse, Piecewise, Polynomial, Schedule, WarmUp
 from crossckpt.core.tensor import Tensor
 from crossckpt.saving import plan_for
@@ -103,7 +103,7 @@ def tables() -> dict[str, Table]:
     """By title, each row's verdict for each target."""
     plain = _sample(_VECTOR, _DENSE)
     names = plain.trainable
-    clips = {"clipping by value": ClipValue(names, -1, 1), "clipping by norm": ClipNorm(names[:2], 1)}
+    clips: dict[str, Clip] = {"clipping by value": ClipValue(names, -1, 1), "clipping by norm": ClipNorm(names[:2], 1)}
     trainings = {f"{name} schedule": Optimizer((Group(names, Sgd(), each),)) for name, each in _SCHEDULES.items()}
     trainings |= {
         name: Optimizer((Group(names, Sgd(), Constant(0.1)),), clipping=(each,)) for name, each in clips.items()

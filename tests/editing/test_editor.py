@@ -1,5 +1,7 @@
 import dataclasses
+import json
 import math
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,11 +12,14 @@ from msgspec.structs import replace
 import crossckpt
 from crossckpt import Editor
 from crossckpt.core import layers as core
+from crossckpt.core.description import describe
 from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.objective import Loss
 from crossckpt.core.optimizer import Adam, ClipNorm
+from crossckpt.editing.blocks import blocks_of, stem_of
 from tests.builders import chain, checkpoint_of, values
-from tests.support import folder_bytes
+from tests.formats.dl4j.cases import READABLE
+from tests.support import FIXTURES, folder_bytes
 
 WINDOW = core.Window((3, 2), (1, 1), (1, 1), ((0, 0), (0, 0)))
 CLASSES = Loss("output", "cross_entropy", "labels")
@@ -289,3 +294,28 @@ def test_a_faulty_plan_is_placed_and_writes_nothing(cli, cnn, tmp_path, text, co
     assert (outcome.code, message in outcome.stderr, (tmp_path / "out.crossckpt").exists()) == (code, True, False), (
         outcome
     )
+
+
+@pytest.mark.parametrize("case", READABLE)
+def test_layers_are_counted_as_dl4j_counts_them_and_no_edit_changes_nothing(case):
+    path = FIXTURES / "dl4j" / case / "model.zip"
+    source = crossckpt.load(path)
+    configuration = json.loads(zipfile.Path(path, "configuration.json").read_text())
+    inputs = {each.name for each in source.network.inputs}
+    names = [name for name in blocks_of(source.network) if stem_of(name) not in inputs]
+    # The reader cancels this fixture's permute against the one of its time axis.
+    cancelled = case == "preprocessor_permute_reshape"
+    count = len(configuration.get("confs") or configuration["vertices"]) - cancelled
+    assert len(names) == count, names
+    edited = Editor(source).build()
+    assert (describe(edited), edited.findings) == (describe(source), source.findings)
+
+
+@pytest.mark.parametrize("activation", [None, "softmax"])
+def test_a_new_head_on_a_sequence_has_its_classes_last(activation):
+    edited = (
+        Editor(FIXTURES / "dl4j/lstm/model.zip").remove_output_layer().add("dense", 7, activation=activation).build()
+    )
+    assert edited.network.shapes()[edited.network.outputs[0].node] == (None, 7)
+    assert edited.objective.losses[0].class_axis == -1
+    assert "interface" in [each.kind for each in edited.findings]

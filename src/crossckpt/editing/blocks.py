@@ -11,7 +11,11 @@ from crossckpt.core.network import Network, Node
 from crossckpt.editing.initializers import Initializer
 
 # What readers add to a layer's name for each of its further parts.
-_PART = re.compile(r"(.+?)(?:[_/](?:activation|dropout|flatten|reshape|permute|stop|depthwise|pointwise))+")
+_SUFFIXES = (
+    "activation|dropout|flatten|reshape|permute|stop|depthwise|pointwise|forward|backward|join|first|last|mask|norm"
+    "|column"
+)
+_PART = re.compile(rf"(.+?)(?:_(?:{_SUFFIXES})(?:_[0-9]+)?)+")
 
 
 @dataclass(frozen=True)
@@ -64,11 +68,15 @@ class Block:
         self.nodes = [replace(node, inputs=inputs(node)) for node in self.nodes]
 
 
+def stem_of(name: str) -> str:
+    match = _PART.fullmatch(name)
+    return match[1] if match else name
+
+
 def blocks_of(network: Network) -> dict[str, Block]:
     groups: dict[str, list[Node]] = {}
     for node in network.nodes:
-        match = _PART.fullmatch(node.name)
-        groups.setdefault(match[1] if match else node.name, []).append(node)
+        groups.setdefault(stem_of(node.name), []).append(node)
     readers: dict[str, set[str]] = {output.node: {""} for output in network.outputs}
     for node in network.nodes:
         for name in node.inputs:

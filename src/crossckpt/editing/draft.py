@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UsageError
 from crossckpt.core.layers.exported import Exported
-from crossckpt.editing.blocks import Block, blocks_of
+from crossckpt.editing.blocks import Block, blocks_of, stem_of
 
 
 @dataclass
@@ -44,8 +44,10 @@ class Draft:
         text, blocks = str(name), list(self.blocks.values())
         if text in self.blocks:
             return self.blocks[text]
-        if re.fullmatch(r"-?[0-9]{1,9}", text) and -len(blocks) <= int(text) < len(blocks):
-            return blocks[int(text)]
+        # A reader's rearrangement of an input is no layer to the framework.
+        counted = [each for each in blocks if stem_of(each.name) not in self.inputs]
+        if re.fullmatch(r"-?[0-9]{1,9}", text) and -len(counted) <= int(text) < len(counted):
+            return counted[int(text)]
         for block in blocks:
             if any(node.name == text for node in block.nodes):
                 raise UsageError(f"{text!r} is a part of the layer {block.name!r}. Name that layer.")

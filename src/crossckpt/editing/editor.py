@@ -166,7 +166,7 @@ class Editor:
         nodes = [DraftNode(name, Wording(word, {key: _plain(each) for key, each in settings.items()}), reads)]
         if activation:
             nodes.append(DraftNode(f"{name}_activation", _activation(activation), (name,)))
-        draft.add(Block(name, nodes, is_new=True, init=Initializer.parse(init)), reader and reader.name)
+        draft.add(Block(name, nodes, is_new=True, init=Initializer.parse(init)), reader.name if reader else None)
         return self
 
     def reshape_before(self, layer: str | int, shape: Sequence[int]) -> "Editor":

@@ -6,16 +6,14 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from crossckpt import overrides
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.errors import UsageError
 from crossckpt.core.findings import Finding
 from crossckpt.core.network import Network
-from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.optimizer import Clip, ClipValue, Group, Optimizer
 from crossckpt.core.recipe import Progress, Recipe
-from crossckpt.core.tensor import Tensor
+from crossckpt.core.tensor import DType, Tensor
 from crossckpt.editing.draft import Draft
+from crossckpt.editing.objective import edited_objective, is_same_output
 from crossckpt.editing.structure import Structure
 
 
@@ -34,7 +32,7 @@ def filled(draft: Draft, structure: Structure) -> Checkpoint:
     optimizer = source.optimizer and _optimizer(source, source.optimizer, network, tensors.keys(), kept, frozen, models)
     # A label's scaling was fitted for the layer that gave the output.
     same_ends = {each.name for each in network.inputs} | {
-        each.name for each in network.outputs if _is_same_output(each.name, before, network)
+        each.name for each in network.outputs if is_same_output(each.name, before, network)
     }
     if lost := [name for name in source.normalizer if name not in same_ends]:
         findings.append(Finding("dropped", "normalizer", f"{', '.join(lost)} changed, so its scaling is left out"))
@@ -53,7 +51,7 @@ def filled(draft: Draft, structure: Structure) -> Checkpoint:
         progress=Progress(),
         kept={},
     )
-    objective = _objective(draft, edited, kept, models, findings)
+    objective = edited_objective(draft, edited, kept, models, findings)
     if source.recipe != Recipe() or source.kept:
         detail = "its regularizers, averaged weights and best weights belong to the run before the edit"
         findings.append(Finding("dropped", "trainer", detail))
@@ -63,7 +61,7 @@ def filled(draft: Draft, structure: Structure) -> Checkpoint:
 def _fresh_tensors(draft: Draft, structure: Structure) -> dict[str, Tensor]:
     source = draft.source
     dtypes = Counter(tensor.dtype for tensor in source.tensors.values() if tensor.is_float)
-    dtype = max(dtypes, key=dtypes.__getitem__, default="float32")
+    dtype: DType = dtypes.most_common(1)[0][0] if dtypes else "float32"
     seed = next(each for each in (draft.settings.seed, source.run.seed, 0) if each is not None)
     return {
         name: structure.fresh[node.name].tensor(node.layer, role, name, dtype, seed)
@@ -152,62 +150,3 @@ def _optimizer(
 
 def _layer_of(network: Network) -> dict[str, str]:
     return {name: node.name for node in network.nodes for name in node.tensors.values()}
-
-
-def _is_same_output(name: str, before: Network, after: Network) -> bool:
-    if name not in {each.name for each in before.outputs}:
-        return False
-    old, new = before.node_of(name), after.node_of(name)
-    return (old.name, before.shapes()[old.name]) == (new.name, after.shapes()[new.name])
-
-
-def _objective(
-    draft: Draft, edited: Checkpoint, kept: set[str], models: Mapping[str, str], findings: list[Finding]
-) -> Objective | None:
-    source, network, named = draft.source, edited.require_network("edit"), draft.settings.losses
-    outputs = [each.name for each in network.outputs]
-    if unknown := [name for name in named if name is not None and name not in outputs]:
-        raise UsageError(f"A loss is set for {unknown[0]!r}, and the outputs are {', '.join(outputs)}.")
-    old = {loss.output: loss for loss in source.objective.losses} if source.objective else {}
-    before, losses = source.require_network("edit"), []
-    for name in outputs:
-        is_same = _is_same_output(name, before, network) and before.node_of(name).layer == network.node_of(name).layer
-        if wanted := named.get(name, named.get(None)):
-            losses.append(_named_loss(wanted, edited, network, name))
-        elif name in old and is_same:
-            losses.append(old[name])
-        elif old and (name in old or not is_same):
-            losses.append(_carried_over(old.get(name) or next(iter(old.values())), before, network, name, findings))
-    if not losses:
-        return None
-    penalties = [
-        replace(each, parameters=tuple(name for name, model in models.items() if model in each.parameters))
-        if any(name not in kept or name != model for name, model in models.items()) or not kept >= {*each.parameters}
-        else each
-        for each in (source.objective.penalties if source.objective else ())
-    ]
-    return Objective(
-        tuple(losses),
-        tuple(each for each in penalties if each.parameters),
-        source.objective and source.objective.segment_length,
-    )
-
-
-def _named_loss(name: str, edited: Checkpoint, network: Network, output: str) -> Loss:
-    alone = replace(network, outputs=tuple(each for each in network.outputs if each.name == output))
-    objective = overrides.with_loss(dataclasses.replace(edited, network=alone, normalizer={}), name).objective
-    assert objective
-    return objective.losses[0]
-
-
-def _carried_over(loss: Loss, before: Network, network: Network, output: str, findings: list[Finding]) -> Loss:
-    old, new = before.node_of(loss.output), network.node_of(output)
-    if loss.weights:
-        findings.append(Finding("dropped", output, "the loss's class weights were for the source's output"))
-    if (loss.output, old.name, type(old.layer)) != (output, new.name, type(new.layer)):
-        detail = f"it trains on the source's loss, {loss.kind.replace('_', ' ')} (--loss sets it)"
-        findings.append(Finding("assumed", output, detail))
-        loss = replace(loss, output_is="logits")
-        rank = len(network.shapes()[new.name])
-        loss = loss if rank == len(before.shapes()[old.name]) else replace(loss, class_axis=1 if rank != 2 else -1)
-    return overrides.loss_on(network, output, replace(loss, weights=None), takes_logits=False)

@@ -1,5 +1,6 @@
 """A text table as rows of cells, whatever its encoding, line ends and delimiter."""
 
+import _csv
 import codecs
 import csv
 import gzip
@@ -85,7 +86,7 @@ class TextTable:
         return "utf-8"
 
 
-def _reader(lines: Iterable[str], delimiter: str) -> "csv.Reader":
+def _reader(lines: Iterable[str], delimiter: str) -> "_csv.Reader":
     if delimiter == " ":
         lines = (line.strip().replace("\t", " ") for line in lines)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
