@@ -89,14 +89,37 @@ def build(names: Iterable[str], out_dir: Path) -> None:
     _run_jobs([{"job": "build", "case": name, "out": str(Path(out_dir, name))} for name in names])
 
 
+def run_source(java_file: Path, *arguments: object, classpath: str | None = None) -> str:
+    """Run one .java file against DL4J, and return what it prints."""
+    return _java(classpath or _compiled_classpath(), str(java_file), *map(str, arguments))
+
+
+def classpath_of(release: str) -> str:
+    """That of an older release, for `run_source`. Maven downloads it the first time."""
+    listing = _TARGET / f"classpath-{release}.txt"
+    if not listing.exists():
+        properties = {
+            "dl4j.version": release,
+            "dl4j.artifact": "deeplearning4j-core" if release.startswith("0.5") else "deeplearning4j-nn",
+            "javacpp.platform": _classifier(),
+            "mdep.outputFile": listing,
+        }
+        settings = (f"-D{key}={value}" for key, value in properties.items())
+        _run("mvn", "-B", "-q", "-f", str(PROJECT / "old" / "pom.xml"), *settings, "dependency:build-classpath")
+    return listing.read_text().strip()
+
+
+def _java(classpath: str, *arguments: str) -> str:
+    # The runs are too short to repay the optimizing compiler.
+    options = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+    return _run("java", *options, "-cp", classpath, *arguments)
+
+
 def _run_jobs(jobs: Sequence[Mapping[str, object]]) -> str:
-    classpath = _compiled_classpath()
     with tempfile.TemporaryDirectory() as scratch:
         job_file = Path(scratch, "jobs.json")
         job_file.write_text(json.dumps(jobs))
-        # The runs are too short to repay the optimizing compiler.
-        options = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
-        return _run("java", *options, "-cp", classpath, "crossckpt.oracle.Main", str(job_file))
+        return _java(_compiled_classpath(), "crossckpt.oracle.Main", str(job_file))
 
 
 def _compiled_classpath() -> str:

@@ -37,7 +37,10 @@ class Scaffold:
     def __init__(self, checkpoint: Checkpoint, shapes: Shapes, mode: Mode, further: Iterable[str] = ()) -> None:
         assert checkpoint.network and checkpoint.objective
         self.graph = GraphBuilder()
-        self.network, self.objective = _as_fed(checkpoint.network, shapes, mode), checkpoint.objective
+        self.network, self.objective = (
+            _as_fed(checkpoint.network, shapes, mode, checkpoint.origin.format == "dl4j"),
+            checkpoint.objective,
+        )
         self.rows = shapes[self.network.inputs[0].name][0]
         self.training = TrainingPass(self.rows, carries=[] if self.objective.segment_length else None)
         self.feeds: dict[str, tuple[str, Literal["float32", "int64"]]] = {}
@@ -106,10 +109,10 @@ class Scaffold:
         return lower_nodes(self.graph, nodes, self._shapes, inputs, tensors, training)
 
 
-def _as_fed(network: Network, shapes: Shapes, mode: Mode) -> Network:
+def _as_fed(network: Network, shapes: Shapes, mode: Mode, is_dl4j: bool) -> Network:
     for each in network.inputs:
         if keys.mask(each.name) in shapes:
-            network = with_sequence_mask(network, each.name, keys.mask(each.name))
+            network = with_sequence_mask(network, each.name, keys.mask(each.name), as_dl4j=is_dl4j)
     inputs = tuple(replace(each, shape=shapes[each.name][1:]) for each in network.inputs)
     nodes = tuple(
         replace(node, layer=replace(node.layer, frozen_statistics=True))

@@ -24,6 +24,9 @@ REFUSED = {
 # Case -> a word of the `approximated` finding. DL4J's own steps differ from what its configuration says.
 APPROXIMATED = {
     "activation_elu_alpha": "ELU",
+    "attention": "doubles",
+    "attention_behind_rnn": "doubles",
+    "attention_unprojected": "doubles",
     "batchnorm_clipped": "running statistics",
     "conv1d_nwc": "backward pass",
     "depthwise_l2": "bias",
@@ -34,15 +37,22 @@ APPROXIMATED = {
     "frozen_middle_l2": "frozen",
     "loss_layer_minibatch_false": "score",
     "loss_layer_tanh": "score",
+    "lrn": "LRN",
+    "mask_zero": "mask",
+    "mask_zero_bidirectional": "mask",
+    "mask_zero_last_step": "mask",
+    "masked_attention_pool": "doubles",
     "separable_l2": "bias",
     "shared_activation_frozen": "overwrites",
     "shared_dropout": "in place",
+    "truncated": "segment",
+    "truncated_graph": "segment",
     "truncated_wrapped": "segment",
 }
 READABLE = [case for case in ALL if case not in REFUSED]
 # DL4J can run these, but not train them.
 UNTRAINED = ["bidirectional_last_step", "conv1d_nwc"]
-EXACT = [case for case in READABLE if case not in (*APPROXIMATED, *UNTRAINED, "schedule_ramp")]
+EXACT = [case for case in READABLE if case not in (*APPROXIMATED, *UNTRAINED, "half", "schedule_ramp")]
 
 
 class Recorded:

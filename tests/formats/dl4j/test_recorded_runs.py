@@ -5,14 +5,24 @@ import onnx
 import pytest
 
 import crossckpt
-from tests.formats.dl4j.cases import APPROXIMATED, EXACT, FOLDER, MAIN, READABLE, REFUSED, UNTRAINED, Recorded, under
+from tests.formats.dl4j.cases import (
+    APPROXIMATED,
+    EXACT,
+    FOLDER,
+    MAIN,
+    READABLE,
+    REFUSED,
+    UNTRAINED,
+    Recorded,
+    rewritten,
+    under,
+)
 from tests.support import onnx_outputs, relative_error
 
 SLOT_NAMES = {
     "M": ["first_moment"],
-    "V": ["second_moment", "momentum"],
+    "V": ["second_moment", "momentum", "infinity_norm"],
     "V_HAT": ["max_second_moment"],
-    "u": ["infinity_norm"],
     "G": ["second_moment"],
     "grad": ["sum_of_squares"],
     "msg": ["second_moment"],
@@ -52,7 +62,7 @@ def recorded_slots(run, moment, checkpoint):
             yield found.numpy(), expected
 
 
-@pytest.mark.parametrize("case", [case for case in READABLE if not case.startswith("masked_")])
+@pytest.mark.parametrize("case", [case for case in READABLE if not case.startswith(("masked_", "half"))])
 def test_the_bundles_model_gives_dl4js_outputs(case, tmp_path):
     run = Recorded(case)
     crossckpt.convert(run.zip, tmp_path / "m.crossckpt")
@@ -129,6 +139,38 @@ def test_no_finding_is_a_false_alarm(case, tmp_path):
     run = Recorded(case)
     losses, end = resumed(run, tmp_path)
     assert max(relative_error(losses, run.expected["losses"]), weight_error(run, end)) > 1e-3
+
+
+@pytest.mark.parametrize("case", [case for case, word in APPROXIMATED.items() if word == "doubles"])
+def test_a_doubled_gradient_is_all_that_differs_in_attention(case, tmp_path):
+    def double_gradient(root):
+        layers = [conf["layer"] for conf in root["confs"]]
+        last = max(index for index, layer in enumerate(layers) if "Attention" in layer["@class"])
+        for layer in layers[: last + 1]:
+            (layer.get("iupdater") or layer["updater"])["learningRate"] *= 2
+            for entry in layer["regularization"] or []:
+                entry["l2"]["value"] /= 2
+
+    run = Recorded(case)
+    run.zip = rewritten(run.zip, tmp_path / "m.zip", double_gradient)
+    losses, end = resumed(run, tmp_path)
+    assert max(relative_error(losses, run.expected["losses"]), weight_error(run, end)) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["truncated", "truncated_graph"])
+def test_segments_and_their_state_go_as_in_dl4j_until_its_gradient_forgets_the_state(case, tmp_path):
+    run = Recorded(case)
+    losses, end = resumed(run, tmp_path)
+    assert relative_error(losses[:2], run.expected["losses"][:2]) < 1e-5
+    assert (end.iteration, end.epoch) == (run.expected["iteration"], run.expected["epoch"])
+
+
+def test_half_precision_stays_within_its_own_rounding_and_says_so(tmp_path):
+    run = Recorded("half")
+    assert {tensor.dtype for tensor in crossckpt.load(run.zip).tensors.values()} == {"float16"}
+    losses, _ = resumed(run, tmp_path)
+    assert relative_error(losses, run.expected["losses"]) < 2 * np.finfo(np.float16).eps
+    assert any("float32" in finding.detail for finding in crossckpt.Trainer(run.zip).findings)
 
 
 def test_a_ramp_that_dl4j_cannot_restore_goes_on_at_the_rate_given():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Activation, Dropout, Softmax
+from crossckpt.core.layers import Activation, Dropout, MaskOf, Softmax
 from crossckpt.core.optimizer import Regularization
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.dl4j.losses import loss_of
@@ -23,6 +23,9 @@ _NO_GRADIENT = (
     "DL4J's backward pass of a channels-last 1-D convolution fails or mixes its axes; here it is the true one"
 )
 _PERMUTED_AGAIN = "DL4J permutes the gradient again where it should permute it back; here it is the true one"
+_DOUBLED = "DL4J 1.0.0-M2.1 doubles the gradient of attention and of all that precedes it; here it is the true one"
+_ROUGH_LRN = "DL4J's gradient of LRN takes a channel's own scale for its neighbours'; here it is the true one"
+_UNMASKED = "DL4J's backward pass of an LSTM goes on through the steps that the mask hides; here it stops at them"
 _DIVIDED_SCORE = "with miniBatch off DL4J still divides a LossLayer's score by the batch size; here the sum is reported"
 
 
@@ -31,6 +34,7 @@ def quirk_findings(
 ) -> list[Finding]:
     readers = _readers(units)
     found = [(unit, detail) for unit in units for detail in _of_layer(unit, readers, mini_batch)]
+    found += _of_gradients(units)
     layers: dict[str, dict[str, None]] = {}
     for unit, detail in [*found, *_of_parameters(parameters, slots)]:
         layers.setdefault(detail, {})[unit.vertex.name] = None
@@ -102,10 +106,29 @@ def _of_layer(unit: Unit, readers: Mapping[str, list[Unit]], mini_batch: bool) -
             yield _STALE_SCORE
     if unit.kind.endswith("LossLayer") and not mini_batch:
         yield _DIVIDED_SCORE
-    if unit.kind == "CnnLossLayer" and unit.layer.get("format", str, "") == "NHWC":
+    if unit.kind.endswith("nnLossLayer") and {"NHWC", "NWC"} & {
+        str(unit.layer.raw.get(key)) for key in ("format", "rnnDataFormat")
+    }:
         yield _MISREAD_SCORE
     if unit.kind.startswith("Convolution1D") and unit.layer.get("rnnDataFormat", str, "") == "NWC":
         yield _NO_GRADIENT
+
+
+def _of_gradients(units: list[Unit]) -> Iterator[tuple[Unit, str]]:
+    """The layers whose gradient is wrong in DL4J, where it reaches a trained parameter."""
+    after_training: set[str] = set()
+    for unit in units:
+        if not (unit.status == "trained" and unit.stored) and not after_training.intersection(unit.vertex.inputs):
+            continue
+        after_training.add(unit.vertex.name)
+        if unit.status in ("frozen", "unreached"):
+            continue
+        if unit.kind == "SelfAttentionLayer":
+            yield unit, _DOUBLED
+        if unit.kind == "LocalResponseNormalization":
+            yield unit, _ROUGH_LRN
+        if "LSTM" in unit.kind and any(isinstance(part.layer, MaskOf) for part in unit.parts):
+            yield unit, _UNMASKED
 
 
 def _of_parameters(

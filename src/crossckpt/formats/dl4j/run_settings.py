@@ -21,7 +21,7 @@ def setting_findings(
     if not root.get("backprop", bool, True):
         yield Finding("approximated", "backprop", "it is off, so DL4J trains the last layer at most; here all train")
     if root.get("backpropType", str, "") == "TruncatedBPTT":
-        yield from _of_truncation(root, units, segment_length)
+        yield from _of_truncation(root, units, release, segment_length)
     details: dict[tuple[bool, str], list[str]] = {}
     for unit in units:
         for found in _of_layer(unit, release):
@@ -30,11 +30,14 @@ def setting_findings(
         yield Finding("assumed" if is_assumed else "approximated", ", ".join(names), detail)
 
 
-def _of_truncation(root: Conf, units: list[Unit], length: int | None) -> Iterator[Finding]:
+def _of_truncation(root: Conf, units: list[Unit], release: Release, length: int | None) -> Iterator[Finding]:
     if length is None:
         yield Finding("approximated", "TruncatedBPTT", "not every output is a sequence, so sequences are trained whole")
         return
-    if (back := root.count("tbpttBackLength", 20)) < length:
+    if release >= Release.BETA:
+        detail = "DL4J takes each segment's gradient as if its state had been zero; here it is the true one"
+        yield Finding("approximated", "TruncatedBPTT", detail)
+    elif (back := root.count("tbpttBackLength", 20)) < length:
         detail = f"DL4J passes gradients back {back} of a segment's {length} steps; here through all of them"
         yield Finding("approximated", "tbpttBackLength", detail)
     recurrent = [unit for unit in units if any(isinstance(part.layer, Recurrent) for part in unit.parts)]

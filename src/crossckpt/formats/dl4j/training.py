@@ -99,11 +99,11 @@ def optimizer_of(parameters: list[Parameter], units: list[Unit], iteration: int,
 
 
 def score_penalties(parameters: list[Parameter], by_rows: bool) -> tuple[Penalty, ...]:
-    """Neither frozen wrapper adds to the score."""
+    """Neither frozen wrapper adds to the score, nor does attention."""
     by_abs: dict[float, list[str]] = {}
     by_squares: dict[float, list[str]] = {}
     for each in parameters:
-        if each.unit.status in ("trained", "unreached"):
+        if each.unit.status in ("trained", "unreached") and each.unit.kind != "SelfAttentionLayer":
             by_abs.setdefault(each.penalties.sum_abs, []).append(each.name)
             by_squares.setdefault(each.penalties.sum_squares, []).append(each.name)
     return (

@@ -48,8 +48,8 @@ def updater_of(layer: Conf, treatment: Treatment, release: Release = Release.M1)
     if scheduled is None:
         return Updater(rule, schedules.Constant(conf.number("learningRate")), conf.raw)
     if scheduled.class_in(_SCHEDULE_PACKAGE) == "RampSchedule":
-        # It is saved without its settings. It equals only itself, and each layer has its own copy.
-        return Updater(rule, schedules.Constant(STAND_IN_RATE), conf.raw | {"place": conf.place})
+        # It is saved without its settings.
+        return Updater(rule, schedules.Constant(STAND_IN_RATE), conf.raw)
     return Updater(rule, _schedule(scheduled), conf.raw)
 
 

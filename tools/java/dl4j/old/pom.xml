@@ -7,18 +7,24 @@
   <groupId>crossckpt</groupId>
   <artifactId>dl4j-old-oracle</artifactId>
   <version>0</version>
-  <description>The classpath of an old DL4J release. tools/make_old_dl4j_fixtures.py sets dl4j.version.</description>
+  <description>The classpath of an old DL4J release. tools/make_old_dl4j_fixtures.py sets the properties.</description>
 
   <dependencies>
     <dependency>
       <groupId>org.deeplearning4j</groupId>
-      <artifactId>deeplearning4j-nn</artifactId>
+      <artifactId>${dl4j.artifact}</artifactId>
       <version>${dl4j.version}</version>
     </dependency>
     <dependency>
       <groupId>org.nd4j</groupId>
       <artifactId>nd4j-native</artifactId>
       <version>${dl4j.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.nd4j</groupId>
+      <artifactId>nd4j-native</artifactId>
+      <version>${dl4j.version}</version>
+      <classifier>${javacpp.platform}</classifier>
     </dependency>
   </dependencies>
 

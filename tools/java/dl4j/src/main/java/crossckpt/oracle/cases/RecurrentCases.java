@@ -26,6 +26,7 @@ import org.deeplearning4j.nn.conf.GradientNormalization;
 import org.deeplearning4j.nn.conf.RNNFormat;
 import org.deeplearning4j.nn.conf.graph.rnn.LastTimeStepVertex;
 import org.deeplearning4j.nn.conf.inputs.InputType;
+import org.deeplearning4j.nn.conf.layers.EmbeddingSequenceLayer;
 import org.deeplearning4j.nn.conf.layers.GlobalPoolingLayer;
 import org.deeplearning4j.nn.conf.layers.GravesBidirectionalLSTM;
 import org.deeplearning4j.nn.conf.layers.GravesLSTM;
@@ -96,7 +97,9 @@ final class RecurrentCases {
 
     private static List<Case> wrappers() {
         return List.of(
-                labelled("last_step", LABELLED_SEQUENCES, new LastTimeStep(lstm(4).build())),
+                labelled("last_step", LABELLED_SEQUENCES, new LastTimeStep(lstm(4).build())).steps(5, 10),
+                new Case("last_step_adam", LABELLED_SEQUENCES, () -> stack(adam(), SEQUENCE,
+                        new LastTimeStep(lstm(4).build()), classifier().build())).steps(5, 10),
                 labelled("last_step_bidirectional", LABELLED_SEQUENCES,
                         new LastTimeStep(new Bidirectional(lstm(4).build()))),
                 labelled("bidirectional_last_step", LABELLED_SEQUENCES,
@@ -130,7 +133,15 @@ final class RecurrentCases {
                 new Case("masked_each_step", SEQUENCES.masked(STEPS, "x_mask", "y_mask"), () -> stack(sgd(), SEQUENCE,
                         graves(4).build(), new Bidirectional(lstm(2).build()), eachStep().build())),
                 labelled("masked_last_step", labelled, rnn(6).build(), new LastTimeStep(lstm(4).build())),
-                labelled("masked_attention_pool", labelled, rnn(4).build(),
+                new Case("masked_inputs_only", SEQUENCES.masked(STEPS, "x_mask"), () -> stack(sgd(), SEQUENCE,
+                        dense(6).build(), new Bidirectional(lstm(2).build()), eachStep().build())),
+                new Case("masked_words", Data.of(Data.integers(9, STEPS), Data.oneHot(CLASSES)).masked(STEPS, "x_mask"),
+                        () -> stack(sgd().list(new EmbeddingSequenceLayer.Builder().nIn(9).nOut(4).build(),
+                                new Bidirectional(lstm(3).nIn(4).build()),
+                                new GlobalPoolingLayer.Builder(PoolingType.MAX).build(), classifier().nIn(6).build()))),
+                labelled("masked_graves_bidirectional", labelled, new GravesBidirectionalLSTM.Builder().nOut(4).build(),
+                        new GlobalPoolingLayer.Builder(PoolingType.AVG).build()),
+                labelled("masked_attention_pool", labelled,
                         new SelfAttentionLayer.Builder().nOut(4).nHeads(2).projectInput(true).build(),
                         new GlobalPoolingLayer.Builder(PoolingType.AVG).build()));
     }
@@ -152,11 +163,11 @@ final class RecurrentCases {
 
     private static List<Case> attention() {
         return List.of(
-                new Case("attention", SEQUENCES, () -> stack(nesterovs().l2(0.05), SEQUENCE, rnn(4).build(),
-                        new SelfAttentionLayer.Builder().nOut(4).nHeads(2).projectInput(true).build(),
+                new Case("attention", SEQUENCES, () -> stack(nesterovs().l2(0.05), SEQUENCE,
+                        new SelfAttentionLayer.Builder().nOut(4).nHeads(2).headSize(3).projectInput(true).build(),
                         eachStep().build())),
-                sequenceCase("attention_head_size",
-                        new SelfAttentionLayer.Builder().nOut(4).nHeads(2).headSize(5).projectInput(true).build()),
+                sequenceCase("attention_behind_rnn",
+                        new SelfAttentionLayer.Builder().nOut(4).nHeads(2).projectInput(true).build()),
                 sequenceCase("attention_unprojected",
                         new SelfAttentionLayer.Builder().nIn(6).nOut(6).nHeads(1).projectInput(false).build()));
     }

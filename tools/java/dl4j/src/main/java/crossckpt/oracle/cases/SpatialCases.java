@@ -52,6 +52,7 @@ import org.deeplearning4j.nn.conf.layers.ZeroPaddingLayer;
 import org.deeplearning4j.nn.conf.layers.convolutional.Cropping1D;
 import org.deeplearning4j.nn.conf.layers.convolutional.Cropping2D;
 import org.deeplearning4j.nn.conf.layers.convolutional.Cropping3D;
+import org.deeplearning4j.nn.conf.layers.misc.FrozenLayer;
 import org.nd4j.linalg.activations.Activation;
 import org.nd4j.linalg.lossfunctions.impl.LossMCXENT;
 
@@ -101,7 +102,7 @@ final class SpatialCases {
                 imageCase("space_to_depth", conv(3).build(), new SpaceToDepthLayer.Builder(2).build()),
                 imageCase("lrn", conv(5).stride(2, 2).build(),
                         new LocalResponseNormalization.Builder().k(1.5).n(3).alpha(0.4).beta(0.6).build()),
-                imageCase("lrn_even", conv(6).stride(2, 2).build(),
+                imageCase("lrn_even", new FrozenLayer(conv(6).stride(2, 2).build()),
                         new LocalResponseNormalization.Builder().k(1.5).n(4).alpha(0.4).beta(0.6).build()),
                 imageCase("pool_pnorm", stem(), window(PoolingType.PNORM).pnorm(2).build()),
                 imageCase("pool_pnorm_odd", stem(), window(PoolingType.PNORM).pnorm(3).padding(1, 1).build()),
@@ -132,8 +133,8 @@ final class SpatialCases {
                 last("nhwc_separable", conv(3).dataFormat(NHWC).build(),
                         new SeparableConvolution2D.Builder(3, 2).depthMultiplier(2).nOut(4).dataFormat(NHWC).build(),
                         new DepthwiseConvolution2D.Builder(2, 2).depthMultiplier(2).dataFormat(NHWC).build()),
-                last("nhwc_global_pool", conv(5).dataFormat(NHWC).build(),
-                        new LocalResponseNormalization.Builder().n(3).alpha(0.4).dataFormat(NHWC).build(), average()));
+                last("nhwc_global_pool", new LocalResponseNormalization.Builder().n(3).alpha(0.4).dataFormat(NHWC).build(),
+                        conv(5).dataFormat(NHWC).build(), average()));
     }
 
     private static List<Case> volumes() {
