@@ -11,7 +11,14 @@ from crossckpt.cli import run
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-USING_THE_EXAMPLE = ["docs/api.md", "docs/bundle.md", "docs/dl4j.md", "docs/training.md", "docs/validation.md"]
+USING_THE_EXAMPLE = [
+    "docs/api.md",
+    "docs/bundle.md",
+    "docs/dl4j.md",
+    "docs/regularizers.md",
+    "docs/training.md",
+    "docs/validation.md",
+]
 
 
 def run_examples(page, monkeypatch):

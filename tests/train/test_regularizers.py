@@ -16,7 +16,7 @@ from crossckpt import recipes
 from crossckpt.core import layers as core
 from crossckpt.train import draws
 from tests.builders import chain, values
-from tests.support import folder_bytes, largest_error, relative_error
+from tests.support import FIXTURES, folder_bytes, largest_error, relative_error
 from tests.train import domains
 
 DATA, SIZE, SEED = domains.data(80), 16, 3
@@ -249,3 +249,19 @@ def test_dials_bounds_can_be_lifted():
 def test_the_draws_have_their_distributions():
     normal, uniform = draws.normal((20000,), 1, "a", 2), draws.uniform(20000, 1, "b", 2)
     assert [normal.mean(), normal.std(), uniform.mean()] == pytest.approx([0, 1, 0.5], abs=0.02)
+
+
+def test_all_stack_on_a_convolutional_network_from_dl4j_and_resume():
+    folder = FIXTURES / "dl4j/lenet_bn_adam"
+    data, start = dict(np.load(folder / "data.npz")), crossckpt.load(folder / "model.zip")
+    data["domain"] = np.arange(len(data["x"])) % 2
+    first_conv = next(node.name for node in start.network.nodes if isinstance(node.layer, core.Conv))
+    names = ["coral", "mmd", "causalirl", "irm", "distance", "dial,low=null,high=null", f"miro,layers=[{first_conv}]"]
+    whole, steps = trainer_with(*names, start=start), []
+    whole.train(data, steps=2, batch_size=8)
+    resumed = crossckpt.Trainer(whole.checkpoint)
+    assert resumed.train(data, steps=2) == whole.train(data, steps=2, on_step=steps.append)
+    assert all(any(step.terms[name] for step in steps) for name in whole.ratios)
+    variances = whole.checkpoint.kept[f"learned/miro/{first_conv}"].numpy()
+    assert variances.shape == (start.network.shapes()[first_conv][0], 1, 1)
+    assert np.ptp(variances)

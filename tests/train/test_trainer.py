@@ -1,5 +1,6 @@
 """Iterables, manual loops, callbacks, validation, and the weights that a run keeps."""
 
+import dataclasses
 import itertools
 import json
 
@@ -175,6 +176,16 @@ def test_an_export_has_the_average_unless_other_weights_are_asked_for(tmp_path):
         np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "m.safetensors"), expected)
     crossckpt.convert(tmp_path / "m.crossckpt", tmp_path / "m.pt")
     np.testing.assert_equal(values(crossckpt.load(tmp_path / "m.pt")), values(end))
+
+
+def test_an_average_that_no_longer_fits_starts_again_and_says_so():
+    trainer = trainer_with(average=0.9, regularizers=["miro", "distance"])
+    trainer.train(DATA)
+    end = trainer.checkpoint
+    assert not [each for each in crossckpt.Trainer(end).findings if each.kind == "dropped"]
+    renamed = {key.replace("average/l4", "average/head"): tensor for key, tensor in end.kept.items()}
+    trainer.load(dataclasses.replace(end, kept=renamed))
+    assert (trainer.findings[-1].subject, trainer.checkpoint.progress.averaged) == ("kept average tensors", 0)
 
 
 def test_early_stopping_keeps_the_best_epoch_and_resumes(cli, tmp_path, monkeypatch):

@@ -13,7 +13,8 @@ from crossckpt.core.errors import MachineError, UnsupportedError
 from crossckpt.core.tensor import Array
 from crossckpt.engine import Device
 
-_ERRORS_ONLY = 3
+# A failure is raised anyway, so the log would only repeat it.
+_FATAL_ONLY = 4
 
 
 def require_training(device: Device) -> None:
@@ -60,7 +61,9 @@ def _with_backward_pass(forward: onnx.ModelProto, minimized: str, values: Collec
 
 
 def run_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
-    return list(_session(model).run(None, dict(inputs)))
+    options = _onnxruntime().RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    return list(_session(model).run(None, dict(inputs), options))
 
 
 class BoundSession:
@@ -85,7 +88,7 @@ def _session(model: onnx.ModelProto) -> Any:
 
 def _options() -> Any:
     options = _onnxruntime().SessionOptions()
-    options.log_severity_level = _ERRORS_ONLY
+    options.log_severity_level = _FATAL_ONLY
     # torchrun sets this so that ranks do not compete for cores. onnxruntime does not read it.
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         options.intra_op_num_threads = min(int(threads), os.cpu_count() or 1)

@@ -36,6 +36,8 @@ class Session:
         engine, recipe = self.stepper.engine, start.recipe
         self._average = Average(start, engine) if recipe.average else None
         self._judge = Judge(start, engine, ranks) if recipe.keep_best or recipe.patience else None
+        if start.kept:
+            self._report_unused()
         self._classifies = any(each.classifies for each in self.stepper.outputs)
 
     @property
@@ -111,6 +113,13 @@ class Session:
     def evaluate(self, data: HeldOut) -> Evaluation:
         with self._evaluated_weights():
             return evaluate(self.stepper.engine, self.stepper.outputs, data)
+
+    def _report_unused(self) -> None:
+        """An edit, a renaming or another recipe can leave kept tensors without a place."""
+        used, before = self.snapshot(self.start.run).kept, self.start.kept
+        lost = {key.split("/")[0] for key, each in before.items() if key not in used or used[key].shape != each.shape}
+        detail = "they no longer fit the network or the recipe; any that it needs start from the present weights"
+        self.report(Finding("dropped", f"kept {purpose} tensors", detail) for purpose in sorted(lost))
 
     def _evaluated_weights(self) -> contextlib.AbstractContextManager[None]:
         return self._average.in_place() if self._average else contextlib.nullcontext()
