@@ -5,11 +5,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from crossckpt.arch.exported import exporting, probing, substitutes
+from crossckpt.arch.exported import exporting, substitutes
 from crossckpt.arch.exported.arguments import settle_arguments
 from crossckpt.arch.exported.conversion import exported_architecture
 from crossckpt.arch.exported.subject import Subject
 from crossckpt.core.errors import MismatchError, UnsupportedError
+from crossckpt.engine import probing
 from crossckpt.graph.exported import rewriting
 from tests.exported import modules
 from tests.support import relative_error

@@ -41,8 +41,8 @@ FORMATS = (
     Format("pytorch", (".pt", ".pth", ".ckpt"), reads=True, writes=True, reads_with_architecture=True),
     Format("safetensors", (".safetensors",), reads=True, writes=True),
     Format("djl", (".params",), reads=True, writes=True, has_conventions=True),
+    Format("onnx", (".onnx",), reads=True, writes=True),
     Format("nntrainer", (".bin",), reads=True, writes=True, has_conventions=True, reads_with_architecture=True),
-    Format("onnx", (".onnx",), writes=True),
 )
 
 

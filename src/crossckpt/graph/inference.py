@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import msgspec
 import onnx
 
 from crossckpt.core.checkpoint import Checkpoint
@@ -10,6 +11,9 @@ from crossckpt.core.network import Network
 from crossckpt.core.shapes import Shape
 from crossckpt.graph.builder import Dimensions, GraphBuilder, element_type
 from crossckpt.graph.layers import lower_nodes
+
+# The metadata entry with the network as JSON, from which a reader has the layers back, dropout included.
+NETWORK_KEY = "crossckpt.network"
 
 
 def inference_model(
@@ -35,7 +39,12 @@ def inference_model(
     values = lower_nodes(graph, network.nodes, shapes, inputs, tensors, training=None)
     for output in network.outputs:
         graph.output(output.name, values[output.node], _dimensions(output.name, shapes[output.node]))
-    return graph.model()
+    model = graph.model()
+    if not network.exported:
+        # Converting turns an int in a float field into a float, so that equal networks give equal bytes.
+        plain = msgspec.convert(msgspec.to_builtins(network), Network)
+        model.metadata_props.add(key=NETWORK_KEY, value=msgspec.json.encode(plain, order="deterministic").decode())
+    return model
 
 
 def precision_findings(checkpoint: Checkpoint, subject: str) -> list[Finding]:

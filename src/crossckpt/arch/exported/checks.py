@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossckpt.arch.exported import probing
 from crossckpt.arch.exported.modes import WithoutDropout
 from crossckpt.arch.exported.signature import Signature
 from crossckpt.arch.exported.subject import ExportError, Subject
 from crossckpt.core.errors import CrossckptError
 from crossckpt.core.network import Network
 from crossckpt.core.tensor import Array
+from crossckpt.engine import probing
 from crossckpt.graph.exported.stored import first_line
 
 TOLERANCE = 5e-4

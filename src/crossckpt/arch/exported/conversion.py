@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from crossckpt.arch.exported import probing
 from crossckpt.arch.exported.checks import check
-from crossckpt.arch.exported.exporting import export, for_inference
+from crossckpt.arch.exported.exporting import export
 from crossckpt.arch.exported.signature import OTHER_ROWS, ROWS, Signature, counters_of, signature_of
 from crossckpt.arch.exported.subject import Argument, ExportError, Subject, examples
 from crossckpt.core.errors import MismatchError, UnsupportedError
@@ -14,7 +13,9 @@ from crossckpt.core.findings import Finding, dropout_findings
 from crossckpt.core.layers.exported import Exported, GraphTensor
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Input, Network
+from crossckpt.engine import probing
 from crossckpt.graph.exported.describing import described, network_of, with_gradients
+from crossckpt.graph.exported.inlining import for_inference
 
 
 def exported_architecture(subject: Subject, arguments: Sequence[Argument], reason: str) -> Architecture:

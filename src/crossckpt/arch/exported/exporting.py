@@ -98,16 +98,6 @@ def _tidied(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
     return onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=IR_VERSION)
 
 
-def for_inference(model: onnx.ModelProto) -> bool:
-    """Takes out what only training needs, and says whether a dropout was among it."""
-    idle = [node for node in stored.all_nodes(model.graph) if node.op_type in ("Dropout", stored.DETACH)]
-    dropped = any(node.op_type == "Dropout" for node in idle)
-    for node in idle:
-        node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output[:1]))
-    stored.prune(model.graph)
-    return dropped
-
-
 @contextlib.contextmanager
 def _traced_lengths(module: nn.Module) -> Iterator[None]:
     """`len(x)` would fix the batch size, so the module's own files get a `len` that is traced."""

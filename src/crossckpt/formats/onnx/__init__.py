@@ -1,1 +1,1 @@
-"""A single ONNX file for inference: a weights-only target."""
+"""A single ONNX file: a source with no optimizer, and a weights-only target."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import onnx
 
 from crossckpt.core.atomic import FileOutput
@@ -10,7 +11,7 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.weights_only import weights_only_findings
-from crossckpt.graph.inference import inference_model, precision_findings
+from crossckpt.graph.inference import NETWORK_KEY, inference_model, precision_findings
 
 # Protobuf's limit is 2 GiB, of which the graph needs a little.
 _LARGEST_WEIGHTS = 2**31 - 2**24
@@ -29,7 +30,12 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
         initializer.raw_data = checkpoint.tensors[name].numpy().tobytes()
 
     def fill(stream: BinaryIO) -> None:
-        stream.write(inference_model(checkpoint, network, embed).SerializeToString())
+        model = inference_model(checkpoint, network, embed)
+        if network.exported:  # Its training graph is here, where a bundle has a file for it.
+            model.metadata_props.add(
+                key=NETWORK_KEY, value=msgspec.json.encode(network, order="deterministic").decode()
+            )
+        stream.write(model.SerializeToString())
 
     findings = [*weights_only_findings(checkpoint), *precision_findings(checkpoint, "the ONNX model")]
     return WritePlan(tuple(findings), FileOutput(path, fill))

@@ -20,7 +20,7 @@ def described(layer: Exported) -> Exported:
     graph, roles = stored.parse(layer.graph, "graph"), stored.roles(layer.tensors)
     graphs = [graph, *([stored.parse(layer.inference_graph, "graph")] if layer.inference_graph else [])]
     read = {roles.get(each.name) for one in graphs for each in one.input}
-    limits = _index_limits(graph, {key: (*layer.tensors[role].shape, 1)[0] for key, role in roles.items()})
+    limits = index_limits(graph, {key: (*layer.tensors[role].shape, 1)[0] for key, role in roles.items()})
     return replace(
         layer,
         inputs=tuple(replace(port, limit=port.limit or limits.get(f"x{at}")) for at, port in enumerate(layer.inputs)),
@@ -60,7 +60,7 @@ def _kind(graph: onnx.GraphProto, name: str) -> OutputKind:
     return "unbounded"
 
 
-def _index_limits(graph: onnx.GraphProto, rows: dict[str, int]) -> dict[str, int]:
+def index_limits(graph: onnx.GraphProto, rows: dict[str, int]) -> dict[str, int]:
     """For each input that is looked up in one of the tables in `rows`, the size of the smallest."""
     origins = {each.name: {each.name} for each in graph.input}
     limits: dict[str, int] = {}

@@ -115,3 +115,11 @@ def rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")[:300]
+
+
+def defined(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in all_nodes(graph):
+        yield from filter(None, node.output)
+        for inner in subgraphs(node):
+            yield from (each.name for each in inner.input)
+            yield from (each.name for each in inner.initializer)

@@ -1,4 +1,4 @@
-"""Runs a network of one exported layer on onnxruntime, through the lowerings that inference and training use."""
+"""Runs a network once, through the lowerings that inference and training use, to check it against its source."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -74,7 +74,10 @@ def _lowered(
         }
 
     shapes = network.shapes({name: each.shape[1:] for name, each in inputs.items()})
-    read = {name: tensors[name] for name in sorted(network.graph_operands())}
+    operands = network.graph_operands()
+    read = {
+        name: tensors[name] for name in network.tensor_specs() if name in operands or tensors[name].dtype.kind == "f"
+    }
     values = lower_nodes(graph, network.nodes, shapes, declared("input", inputs), declared("tensor", read), training)
     rows = len(next(iter(inputs.values())))
     for each in network.outputs:
