@@ -38,7 +38,10 @@ def made_up_inputs(network: Network, other: Network) -> dict[str, Array] | None:
     inputs = {}
     for each in network.inputs:
         shape = (ROWS, *shapes[each.name])
-        if _is_mask(each, network):
+        if getattr(network.port_of(each.name), "is_boolean", False):
+            # Whichever value a mask hides with, some position stays in view.
+            inputs[each.name] = np.broadcast_to(np.arange(shape[-1]) % 2, shape).astype(each.dtype)
+        elif _is_mask(each, network):
             # Every row but the first has padding at its end.
             lengths = np.maximum(shape[-1] - np.arange(ROWS), 1).reshape(-1, *[1] * (len(shape) - 1))
             inputs[each.name] = np.broadcast_to(np.arange(shape[-1]) < lengths, shape).astype(each.dtype)

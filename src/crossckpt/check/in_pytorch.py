@@ -117,19 +117,9 @@ def _steps(
 
 
 def _outputs(module: torch.nn.Module, network: Network, inputs: _Tensors, spec: str) -> list[torch.Tensor]:
-    if spec.startswith("hf:"):
-        result = module(**inputs)
-    else:
-        # A graph takes booleans as whole numbers, and does not record which of them were booleans.
-        declared = getattr(module, "input_dtypes", {})
-        masks = [name for name, x in inputs.items() if "mask" in name.lower() and not x.is_floating_point()]
-        dtypes = dict.fromkeys(masks, torch.bool) | {
-            name: each for name, each in declared.items() if each == torch.bool
-        }
-        try:
-            result = module(*(x.to(dtypes.get(name, x.dtype)) for name, x in inputs.items()))
-        except (RuntimeError, TypeError):
-            result = module(*inputs.values())
+    # A graph takes booleans as whole numbers.
+    given = {name: x.bool() if getattr(network.port_of(name), "is_boolean", False) else x for name, x in inputs.items()}
+    result = module(**given) if spec.startswith("hf:") else module(*given.values())
     names = [output.name for output in network.outputs]
     return _flat([result[name] for name in names] if isinstance(result, Mapping) and {*names} <= {*result} else result)
 
@@ -175,7 +165,7 @@ def _users_module(spec: str, checkpoint: Checkpoint) -> Iterator[torch.nn.Module
             names = {key: key if key in stored else _unwrapped(key) for key in own}
             module.load_state_dict({key: torch.tensor(stored[name].numpy()) for key, name in names.items()})
             yield module
-        except (RuntimeError, KeyError, TypeError, ValueError, IndexError) as error:
+        except (RuntimeError, KeyError, TypeError, ValueError, IndexError, AssertionError) as error:
             raise UsageError(
                 f"--arch {spec}: the module fails with {describe_failure(error, spec)}. "
                 "Check --input-shape, and that the module runs on the CPU."
@@ -187,9 +177,7 @@ def _built(spec: str) -> contextlib.AbstractContextManager[torch.nn.Module]:
         return built_module(spec)
     from crossckpt.arch.exported import hugging_face
 
-    folder = Path(spec.partition(":")[2])
-    path = folder if folder.is_file() else folder / "config.json"
-    return contextlib.nullcontext(hugging_face._build(hugging_face._read_config(path, spec), path, spec))
+    return contextlib.nullcontext(hugging_face.built_model(spec))
 
 
 def _unwrapped(key: str) -> str:

@@ -100,7 +100,7 @@ def load_sides(
     if (given and not files) or (arch_b and requests[-1] not in files):
         raise UsageError(f"Pass {', '.join(given) or 'arch'} to crossckpt.load, or give validate a path.")
     _route(files, given, arch_b)
-    sides = []
+    sides: list[Side] = []
     for request in requests:
         others = [each.bare for each in requests if each is not request and each.bare]
         shape = data_shape or next(filter(None, map(_row_shape, [*sides, *others])), None)

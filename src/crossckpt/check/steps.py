@@ -183,7 +183,7 @@ def _for_b(a: Side, b: Side, ways: Mapping[str, str], rehearsal: Rehearsal) -> R
             shape = (len(labels), *(size or 0 for size in shapes[right.node]))
             choices = arrangements(labels, shape, even_if_equal=True)
             arrays[right.name] = next((moved for moved, way in choices if way == ways.get(left.name)), labels)
-    ends = {each.name for each in (*a.network.inputs, *a.network.outputs)}
+    ends = {each.name for each in a.network.inputs} | {each.name for each in a.network.outputs}
     others = {name: array for name, array in rehearsal.arrays.items() if name not in ends}
     return dataclasses.replace(
         rehearsal, arrays={name: np.ascontiguousarray(each) for name, each in (others | arrays).items()}

@@ -92,7 +92,8 @@ def in_unflattened_order(unit: Unit, network: Network | None) -> Unit | None:
     """The unit with its weight's columns as they would be without the permutation before its flattening, if any."""
     if not (network and unit.node and (weight := unit.parts.get("weight")) and len(weight.tensor.shape) == 2):
         return None
-    nodes, source, moves = {node.name: node for node in network.nodes}, unit.node.inputs[0], []
+    nodes, source = {node.name: node for node in network.nodes}, unit.node.inputs[0]
+    moves: list[Node] = []
     while source in nodes and not nodes[source].tensors and _only_rearranges(nodes[source]):
         moves.insert(0, nodes[source])
         source = nodes[source].inputs[0]
@@ -120,7 +121,8 @@ def _places(checkpoint: Checkpoint, by_name: bool) -> Iterator[tuple[str, str, N
     nodes = checkpoint.network.nodes if checkpoint.network else ()
     nodes = tuple(node for node in nodes if not isinstance(node.layer, Exported))
     rest = dict.fromkeys([*checkpoint.tensors, *checkpoint.aliases])
-    used, prefixes = set(), set()
+    used: set[str] = set()
+    prefixes: set[str] = set()
     for node in nodes:
         own = {name.removesuffix(f".{role}") for role, name in node.tensors.items()}
         prefix = own.pop() if len(own) == 1 and prefixes.isdisjoint(own) else node.name

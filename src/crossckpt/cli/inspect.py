@@ -108,7 +108,7 @@ def _print(summary: dict[str, Any], checkpoint: Checkpoint) -> None:
     if checkpoint.optimizer and len(checkpoint.optimizer.groups) > 1:
         _print_groups(checkpoint, checkpoint.optimizer)
 
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (name, show(tensor.shape), tensor.dtype, f"{tensor.size:,}", _role(checkpoint, name))
         for name, tensor in checkpoint.tensors.items()
     ]
