@@ -43,7 +43,7 @@ public class TransferPlans {
         save("cnn", cnn);
         save("more_classes", from(cnn).setFeatureExtractor(3).nOutReplace(5, 5, WeightInit.XAVIER).build());
         save("shorter", from(cnn).setFeatureExtractor(1).removeLayersFromOutput(3)
-                .addLayer(output(80, 2)).setInputPreProcessor(3, new CnnToFeedForwardPreProcessor(4, 5, 4)).build());
+                .addLayer(output(96, 2)).setInputPreProcessor(3, new CnnToFeedForwardPreProcessor(4, 6, 4)).build());
 
         ComputationGraph graph = new ComputationGraph(base().graphBuilder().addInputs("in")
                 .addLayer("stem", dense(5, 7), "in")
