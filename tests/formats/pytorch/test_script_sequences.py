@@ -11,7 +11,7 @@ import crossckpt
 from crossckpt.core.layers import Activation, Dense, Permute, Recurrent
 from crossckpt.core.objective import Loss, Objective, Penalty
 from tests.builders import chain, checkpoint_of
-from tests.formats.dl4j.cases import Recorded
+from tests.formats.dl4j.cases import ALL, EXACT, Recorded
 from tests.formats.pytorch.torch_runs import findings_of, resume, train
 from tests.support import largest_error, relative_error
 
@@ -68,22 +68,26 @@ def test_segments_carry_the_state_without_its_gradient(tmp_path, gates):
 
 
 @pytest.mark.parametrize(
-    ("case", "segment_length"),
-    [("masked_last_step", None), ("masked_attention_pool", None), ("masked_each_step", None), ("masked_each_step", 3)],
+    ("case", "segment_length"), [*((case, None) for case in ALL if case.startswith("masked_")), ("masked_each_step", 3)]
 )
-def test_the_masked_model_takes_the_engines_steps_on_padded_sequences(tmp_path, case, segment_length):
+def test_the_masked_model_takes_dl4js_steps_on_padded_sequences(tmp_path, case, segment_length):
     recorded = Recorded(case)
     run, size = crossckpt.load(recorded.zip), recorded.batch_size
     run = dataclasses.replace(run, objective=replace(run.objective, segment_length=segment_length))
     crossckpt.save(run, tmp_path / "m.pt")
     script, saved = resume(tmp_path / "m.pt")[0], torch.load(tmp_path / "m.pt", weights_only=True)
-    (model := script.MaskedModel()).load_state_dict(saved["model"])
+    heeds_mask = hasattr(script, "MaskedModel")
+    (model := script.MaskedModel() if heeds_mask else script.Model()).load_state_dict(saved["model"])
     (optimizer := script.make_optimizer(model)).load_state_dict(saved["optimizer"])
     data = {name: torch.tensor(array) for name, array in recorded.data.items()}
+    data["x"] = data["x"].to(getattr(torch, run.network.inputs[0].dtype))
     losses = []
     for start in range(0, len(data["x"]), size):
         rows = {name: array[start : start + size] for name, array in data.items()}
-        batch = ((rows["x"], rows["x_mask"]), *(rows[name] for name in ("y", "y_mask") if name in rows))
+        batch = (
+            (rows["x"], rows["x_mask"]) if heeds_mask else rows["x"],
+            *(rows[name] for name in ("y", "y_mask") if name in rows),
+        )
         for piece in script.segments(model, *batch) if segment_length else [batch]:
             optimizer.zero_grad()
             (loss := script.loss(model, *piece)).backward()
@@ -93,5 +97,5 @@ def test_the_masked_model_takes_the_engines_steps_on_padded_sequences(tmp_path, 
     assert relative_error(losses, trainer.train(recorded.data, batch_size=size, shuffle=False)) < 1e-5
     expected = {name: tensor.numpy() for name, tensor in trainer.checkpoint.tensors.items()}
     assert largest_error(model.state_dict(), expected) < 1e-4
-    if (case, segment_length) == ("masked_last_step", None):
+    if case in EXACT and not segment_length:
         assert relative_error(losses, recorded.expected["losses"]) < 1e-5

@@ -19,7 +19,7 @@ def masked_placement(placement: Placement) -> Placement | None:
         return None
     name = UniqueNames([*network.shapes(), *(each.name for each in network.outputs)]).claim("mask")
     try:
-        masked = with_sequence_mask(network, network.inputs[0].name, name)
+        masked = with_sequence_mask(network, network.inputs[0].name, name, as_dl4j=True)
         masked.shapes()
     except (UnsupportedError, MismatchError):
         return None
