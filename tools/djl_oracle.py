@@ -158,6 +158,10 @@ class Job:
         """Train on consecutive rows, on from the last batch and wrapping at the end. Adds to `Result.losses`."""
         return self._add("train", steps=steps, first_row=first_row)
 
+    def end_epoch(self) -> Job:
+        """Tell the trainer's listeners that an epoch has ended, as `EasyTrain.fit` does."""
+        return self._add("end_epoch")
+
     def predict(self, rows: int | None = None) -> Job:
         """Run the first `rows` rows, or all, in inference mode. Adds each output to `Result.outputs`."""
         return self._add("predict", rows=rows)

@@ -23,6 +23,7 @@ TRANSPOSED = (
     ".add(Conv2dTranspose.builder().setFilters(2).setKernelShape(new Shape(3, 2)).optStride(new Shape(2, 1))"
     ".optPadding(new Shape(1, 0)).optOutPadding(new Shape(1, 0)).build())"
 )
+P_NORMS = ".add(Pool.lpPool2dBlock(4f, new Shape(2, 3), new Shape(2, 1))).add(Pool.globalLpPool2dBlock(2f))"
 LAMBDAS = (
     '.addSingleton(x -> x.get(":, :, 1:4")).addSingleton(x -> x.mul(0.3f).add(2f)).addSingleton(x -> x.repeat(3, 2))'
     ".addSingleton(x -> x.normalize(2, 1, 1e-12)).addSingleton(x -> x.pow(3))"
@@ -37,7 +38,7 @@ CASES = {
     "hinge": (CURRENT, (5,), MLP, {"loss": described("HingeLoss", margin=2, weight=0.5)}),
     "attention": (CURRENT, (3, 5), ATTENTION + HEAD, {"optimizer": described("Sgd", momentum=0.9, **SHARED)}),
     "lambdas": (CURRENT, (2, 6, 3), CONV + LAMBDAS + HEAD, {}),
-    "p_norm": (CURRENT, (2, 5, 4), CONV + ".add(Pool.globalLpPool2dBlock(2f))" + HEAD, {}),
+    "p_norm": (CURRENT, (2, 5, 4), CONV + P_NORMS + HEAD, {}),
 }
 NEEDING_MXNET = ["nag", "adagrad", "rmsprop", "centered"]
 

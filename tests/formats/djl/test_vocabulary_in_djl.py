@@ -15,6 +15,7 @@ from crossckpt.core.layers import Activation, Conv, Dense, Pool, Recurrent
 from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.optimizer import ClipNorm, ClipValue, Group, Optimizer, Regularization, Renormalize
+from crossckpt.core.tensor import Tensor
 from crossckpt.formats.djl.probe import outputs_of
 from tests.builders import checkpoint_of
 from tests.support import relative_error
@@ -56,6 +57,12 @@ LAYERS = NETWORKS | {
     ),
     "slopes": chain(IMAGE, MIX, layers.PRelu(2), layers.PRelu()),
     "kinks": chain((3,), WIDEN, Activation("leaky_relu", 0.2, 0, True), Activation("clip", -0.1, 0.6)),
+    "frozen_statistics": chain(
+        IMAGE,
+        MIX,
+        layers.BatchNorm(2, 0.1, frozen_statistics=True),
+        layers.BatchNorm(6, axis=-1, affine=False, variance_form="log10_std", frozen_statistics=True),
+    ),
     "stopped": chain((3,), Dense(3, 3), layers.StopGradient(), WIDEN),
     **{kind: chain((3,), WIDEN, Activation("softsign"), layers.ScaleShift(1.5), Activation(kind)) for kind in KINDS},
     **{f"both_ways_{cell}": chain(STEPS, Recurrent(cell, 3, 4, 2, True)) for cell in ("lstm", "gru", "rnn")},
@@ -106,6 +113,7 @@ SCHEDULES = {
     "restarts": schedules.Cosine(0.05, 0.01, 3, restarts=True),
     "inverse": schedules.Shifted(schedules.Inverse(0.05, 0.3, 1.5), 2, 7),
     "sigmoid": schedules.Sigmoid(0.05, -0.5, 4),
+    "by_epoch": schedules.Exponential(0.05, 0.5, unit="epoch"),
     "power": schedules.PowerThenZero(0.02, 6, 2),
     "warm_up": schedules.WarmUp(0.001, 0.03, 4, schedules.Polynomial(0.05, 0.01, 4, 2.0)),
 }
@@ -197,7 +205,7 @@ def outcomes(tmp_path_factory):
         arrays = dict(zip("xy", data_for(start, COUNT), strict=True))
         data = {f"{end}{number or ''}": each for end, own in arrays.items() for number, each in enumerate(own)}
         job = Job(java, own_config=method, batch_size=ROWS).resume(params).data(data)
-        jobs.append(job.predict().train(COUNT).weights().save(folder, name))
+        jobs.append(job.predict().train(COUNT).end_epoch().weights().save(folder, name))
         written[name] = saved, params
     return {name: (*written[name], result) for name, result in zip(RUNS, run(jobs), strict=True)}
 
@@ -219,9 +227,33 @@ def test_djl_gives_the_outputs_takes_the_steps_and_hands_the_run_back(outcomes, 
     assert relative_error(result.losses, losses) < 1e-4
     names = [each.get("sameAs", each["name"]) for each in read_description(params)["parameters"]]
     weights = dict(zip(names, result.weights[0].values(), strict=True))
-    for tensor, expected in after.tensors.items():
-        assert relative_error(weights[tensor], expected.numpy()) < 1e-4, tensor
+    for tensor in after.tensors.keys() - {"l2.running_log10_std"}:
+        assert relative_error(weights[tensor], after.tensors[tensor].numpy()) < 1e-4, tensor
 
     back, later = crossckpt.load(result.saved[0]), data_for(saved, 3)
     assert (back.findings, back.iteration) == ((), after.iteration)
     assert relative_error(trained(back, later)[1], trained(after, later)[1]) < 1e-4
+
+
+def test_the_generated_optimizer_resumes_from_djl_s_own_save_and_no_other_takes_its_place(outcomes):
+    saved, params, result = outcomes["by_epoch"]
+    java, later = params.with_name("ByEpoch0000.java"), data_for(saved, 3)
+    again = Job(java, own_config="exactConfig", batch_size=ROWS).resume(result.saved[0])
+    lacking = outcomes["adagrad"][1]
+    other = Job(lacking.with_name("Adagrad0000.java")).resume(lacking).must_fail()
+    resumed, refused = run([again.data({"x": later[0][0], "y": later[1][0]}).train(3), other])
+    assert resumed.notices == []
+    assert relative_error(resumed.losses, trained(trained(saved, data_for(saved, COUNT))[0], later)[1]) < 1e-4
+    assert "needs the optimizer of its generated class" in refused.errors[0]
+
+
+def test_whole_channels_are_dropped_in_training_only(tmp_path):
+    # The loss of a row is 4 times the share of its channels that are kept.
+    unit = Conv(4, 4, window((1,), (1,), "same"))
+    start = checkpoint_of(chain((4, 3), unit, layers.Dropout(0.5, whole_channels=True)), MSE, rate=0.0)
+    tensors = {"l0.weight": Tensor.zeros((4, 4, 1), "float32"), "l0.bias": Tensor.of(np.ones(4, "f4"))}
+    params, *_, java = crossckpt.save(dataclasses.replace(start, tensors=tensors), tmp_path / "m-0000.params").files
+    job = Job(java, own_config=True).resume(params).data(dict.fromkeys("xy", np.zeros((1, 4, 3))))
+    [result] = run([job.predict().train(30)])
+    np.testing.assert_array_equal(result.outputs[0], 1)
+    assert {1, 2, 3} <= set(result.losses.round(4)) <= {0, 1, 2, 3, 4}

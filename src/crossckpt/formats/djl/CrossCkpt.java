@@ -1043,6 +1043,10 @@ public final class CrossCkpt {
                     steps.add(() -> target.put(parameter.getId(), perDevice(tensor, model.getNDManager(), negate)));
                 }
             }
+            if (isGenerated(optimizer) && Json.has(json, "settings")) {
+                int epochs = Json.count(Json.required(json.getAsJsonObject("settings"), "epochs"));
+                steps.add(() -> Fields.set(optimizer, "epochs", epochs));
+            }
             return () -> {
                 steps.forEach(Runnable::run);
                 counts(optimizer).putAll(counts);
@@ -1249,6 +1253,12 @@ public final class CrossCkpt {
 
         /** MultiFactorTracker multiplies its own baseValue as it passes each step. A new one catches up by itself. */
         private static JsonObject rewound(JsonObject settings) {
+            if (settings.has("crossckpt")) {
+                // A generated class's count of epochs is state, and the rest follows from its record.
+                JsonObject record = new JsonObject();
+                record.add("crossckpt", settings.get("crossckpt"));
+                return record;
+            }
             if (!settings.has("stepIndex") || !settings.has("baseValue") || !settings.has("factor")) {
                 return settings;
             }

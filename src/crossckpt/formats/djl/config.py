@@ -23,6 +23,7 @@ class Exact:
     loss: str
     optimizer: str
     written: WrittenOptimizer
+    counts_epochs: bool
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,14 @@ def config_for(checkpoint: Checkpoint, native: Native, dialect: Dialect, *, has_
     exact = _exact(run, native, dialect) if has_java and not is_exact else None
     if exact is None:
         return Config(loss.described, optimizer, None, [*findings, *stock])
-    remaining = exact.written.findings
+    epochs = ". Its schedule moves on when the trainer's listeners get onEpoch" * exact.counts_epochs
     if loss.described and optimizer.described:
-        detail = "config() has DJL's own loss and optimizer; exactConfig() has generated ones that are the source's"
-        detail += ", but for a schedule by epoch" * bool(remaining)
+        detail = f"config() has DJL's own loss and optimizer; exactConfig() has the source's formulas{epochs}"
         return Config(loss.described, optimizer, exact, [*findings, *stock, Finding("interface", "Java class", detail)])
     lacking = " or ".join(["loss"] * (not loss.described) + ["optimizer"] * (not optimizer.described))
     detail = f"DJL's PyTorch engine has no such {lacking}, so resume with the Java class's config(), which has its own"
-    return Config(None, _NO_OPTIMIZER, exact, [*findings, *remaining, Finding("interface", "Java class", detail)])
+    detail += epochs
+    return Config(None, _NO_OPTIMIZER, exact, [*findings, Finding("interface", "Java class", detail)])
 
 
 def _exact(run: Checkpoint, native: Native, dialect: Dialect) -> Exact | None:
@@ -66,4 +67,4 @@ def _exact(run: Checkpoint, native: Native, dialect: Dialect) -> Exact | None:
     if not loss or run.optimizer is None:
         return None
     own = exact_optimizer(run, run.optimizer, dialect.tensor_names)
-    return Exact(loss, own.code, WrittenOptimizer(Described(CLASS), own.findings, run.iteration, own.state))
+    return Exact(loss, own.code, WrittenOptimizer(Described(CLASS), [], run.iteration, own.state), own.counts_epochs)

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from crossckpt.core import rules, schedules
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.findings import Finding
 from crossckpt.core.optimizer import ClipNorm, ClipValue, Group, Optimizer
 from crossckpt.core.record import Count, Record
 from crossckpt.core.schedules import Constant, Schedule
@@ -32,7 +31,7 @@ class ExactOptimizer:
 
     code: str
     state: dict[str, dict[str, Tensor]]
-    findings: list[Finding]
+    counts_epochs: bool
 
 
 def field_of(slot: str) -> str:
@@ -44,17 +43,8 @@ def exact_optimizer(checkpoint: Checkpoint, optimizer: Optimizer, names: Sequenc
     """`names` are the block's parameters in order. The optimizer has been through `as_plain_training`."""
     trainable, now = set(checkpoint.trainable), checkpoint.iteration
     positions = {name: str(number) for number, name in reversed([*enumerate(names)]) if name in trainable}
-    placed, findings = renamed(optimizer, positions), []
-    if any(_counts_epochs(group.schedule) for group in placed.groups):
-        findings.append(Finding("approximated", "learning rate", "DJL counts no epochs, so the rate stays as it is"))
-    groups = tuple(
-        replace(group, schedule=Constant(group.schedule.rate(now, checkpoint.epoch)))
-        if _counts_epochs(group.schedule)
-        else group
-        for group in placed.groups
-    )
-    placed = replace(placed, groups=groups)
-    code = f"new {CLASS}({java_record(Recorded(placed, now))}, {java_float(placed.gradient_scale)})"
+    placed = renamed(optimizer, positions)
+    code = f"new {CLASS}({java_record(Recorded(placed, now))}, {java_float(placed.gradient_scale)}, {checkpoint.epoch})"
     for group in placed.groups:
         for steps in sorted({placed.steps.get(name, 0) for name in group.parameters}):
             members = java_ints(int(name) for name in group.parameters if placed.steps.get(name, 0) == steps)
@@ -74,7 +64,7 @@ def exact_optimizer(checkpoint: Checkpoint, optimizer: Optimizer, names: Sequenc
         for name, own in checkpoint.slots.items()
         if name in positions
     }
-    return ExactOptimizer(code, state, findings)
+    return ExactOptimizer(code, state, any(_counts_epochs(each.schedule) for each in placed.groups))
 
 
 def renamed(optimizer: Optimizer, names: Mapping[str, str]) -> Optimizer:
@@ -125,7 +115,8 @@ def _rate(schedule: Schedule, count: str) -> str:
 
 def _update(group: Group, ahead: int) -> Iterator[str]:
     own = group.regularization
-    yield f"double rate = {_rate(group.schedule, 'step.count()')}"
+    count = "step.epochs()" if _counts_epochs(group.schedule) else "step.count()"
+    yield f"double rate = {_rate(group.schedule, count)}"
     yield f"int t = step.count() + {ahead + 1}"
     if own.l2:
         yield f"g = g.add(w.mul({java_float(own.l2)}))"

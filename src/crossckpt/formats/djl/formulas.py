@@ -22,6 +22,8 @@ def formula_of(layer: Layer, shapes: tuple[Sizes, ...]) -> str | None:
     """`shapes` are those of one row of each input."""
     if isinstance(layer, layers.Concat | layers.Elementwise):
         return merged(layer, [f"in.get({number})" for number in range(len(shapes))])
+    if isinstance(layer, layers.BatchNorm) and not layer.frozen_statistics:
+        return None
     return lambda_body(_BODIES[type(layer)](layer, shapes[0])) if type(layer) in _BODIES else None
 
 
@@ -109,6 +111,13 @@ def _space_to_depth(layer: layers.SpaceToDepth, shape: Sizes) -> Lines:
         f"x.reshape(x.size(0), x.size(1), height, {layer.block}, width, {layer.block})"
         f".transpose(0, {'3, 5, 1' if layer.cells_first else '1, 3, 5'}, 2, 4).reshape(x.size(0), -1, height, width)"
     )
+
+
+def _frozen_norm(layer: layers.BatchNorm, shape: Sizes) -> Lines:
+    """By the running statistics, in training too."""
+    later_axes = ", 1" * (len(shape) - layer.axis % (len(shape) + 1))
+    yield f"p.replaceAll(each -> each.reshape(-1{later_axes}))"
+    yield f"x.sub(p.get(2)).div(p.get(3).add({java_float(layer.epsilon)}).sqrt()).mul(p.get(0)).add(p.get(1))"
 
 
 def _response_norm(layer: layers.LocalResponseNorm, shape: Sizes) -> Lines:
@@ -220,6 +229,7 @@ def _one_line(code: Callable[[Any], str]) -> Callable[[Any, Sizes], Lines]:
 _BODIES: dict[type, Callable[[Any, Sizes], Lines]] = {
     layers.Activation: _one_line(lambda layer: activated(layer, "x")),
     layers.ApplyMask: _one_line(lambda layer: f"x.mul({_MASK}.expandDims(2))"),
+    layers.BatchNorm: _frozen_norm,
     layers.Conv: _conv,
     layers.ConvTranspose: _conv_transpose,
     layers.Crop: _one_line(lambda layer: _margins("x", [(-before, -after) for before, after in layer.cropping])),

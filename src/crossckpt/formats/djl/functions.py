@@ -114,8 +114,8 @@ def _elementwise(captured: Sequence[Any], x: Array, y: Array) -> Iterator[Layer]
         yield Activation("clip", float(str(y.min())), float(str(y.max())))
     yield from (Activation("hard_sigmoid", slope, 0.5) for slope in (0.2, 1 / 6))
     if x.size > 1 and np.isfinite(y).all():
-        line = np.polyfit(x.ravel().astype(np.float64), y.ravel().astype(np.float64), 1)
-        yield ScaleShift(*(float(f"{round(each, 7):.6g}") for each in line))
+        scale, shift = np.polyfit(x.ravel().astype(np.float64), y.ravel().astype(np.float64), 1)
+        yield ScaleShift(float(f"{scale:.7g}"), round(float(shift), 6))
 
 
 def _p_norms(captured: Sequence[Any]) -> Iterator[Layer]:

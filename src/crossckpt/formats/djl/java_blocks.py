@@ -90,8 +90,8 @@ def java_block(layer: Layer, *shapes: Sizes) -> JavaBlock:
         bare = replace(layer, window=replace(layer.window, padding=((0, 0),) * len(padding.padding)))
         parts = (formula_block(padding, shapes), shapes[0]), (stock_block(bare, padded), padded)
         return sequential_block(shapes[0], parts)
-    # DJL's Prelu does not run on its PyTorch engine.
-    if len(shapes) == 1 and not isinstance(layer, layers.PRelu):
+    # DJL's Prelu does not run on its PyTorch engine, and its BatchNorm cannot freeze its statistics.
+    if len(shapes) == 1 and not isinstance(layer, layers.PRelu) and not getattr(layer, "frozen_statistics", False):
         with suppress(Inexpressible):
             return stock_block(layer, shapes[0])
     return formula_block(layer, shapes)

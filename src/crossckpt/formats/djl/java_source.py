@@ -24,7 +24,8 @@ _PACKAGES = {
     "ai.djl.nn.norm": "BatchNorm Dropout LayerNorm",
     "ai.djl.nn.pooling": "Pool",
     "ai.djl.nn.recurrent": "GRU LSTM RNN",
-    "ai.djl.training": "DefaultTrainingConfig ParameterStore",
+    "ai.djl.training": "DefaultTrainingConfig ParameterStore Trainer",
+    "ai.djl.training.listener": "TrainingListener TrainingListenerAdapter",
     "ai.djl.training.initializer": "Initializer",
     "ai.djl.training.loss": "IndexLoss Loss SimpleCompositeLoss",
     "ai.djl.training.optimizer": "Adam AdamW Optimizer",
@@ -131,7 +132,8 @@ def _config_methods(config: Config) -> Iterator[str]:
     elif config.exact:
         yield method("config", "DJL's own classes cannot continue this run.", "return exactConfig()")
     if config.exact:
-        lines = [f"Optimizer optimizer = {config.exact.optimizer}", f"Loss loss = {config.exact.loss}"]
+        lines = [f"ExactOptimizer optimizer = {config.exact.optimizer}", f"Loss loss = {config.exact.loss}"]
+        result += "\n\t\t\t\t.addTrainingListeners(optimizer.epochCounter())"
         yield method("exactConfig", "The source's own formulas.", *(_indented(each, 4) for each in lines), result)
 
 

@@ -71,10 +71,7 @@ def _node(node: Node, checkpoint: Checkpoint, native: Native, unique: UniqueName
 def _layer(node: Node, findings: list[Finding]) -> Layer:
     layer = node.layer
     if isinstance(layer, BatchNorm):
-        if layer.frozen_statistics:
-            detail = "DJL cannot freeze its statistics, so training normalizes by each batch and moves them"
-            findings.append(Finding("approximated", node.name, detail))
-        elif not layer.unbiased:
+        if not layer.unbiased and not layer.frozen_statistics:
             detail = "DJL's PyTorch engine puts the unbiased batch variance into the running one; the source the biased"
             findings.append(Finding("approximated", node.name, detail))
         return replace(layer, affine=True, variance_form="variance", counts_batches=False)

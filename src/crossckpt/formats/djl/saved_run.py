@@ -36,6 +36,8 @@ def with_helper_run(checkpoint: Checkpoint, sidecar: Sidecar, names: dict[str, s
             read = read_optimizer(sidecar, contents.optimizer, names, parameters, frozen)
             checkpoint = dataclasses.replace(checkpoint, optimizer=read.optimizer, slots=read.slots)
             findings += read.findings
+            if contents.optimizer.is_generated:
+                checkpoint = dataclasses.replace(checkpoint, epoch=max(contents.optimizer.setting("epochs", int), 0))
         except Unrunnable as error:
             findings.append(Finding("dropped", "optimizer", f"{error}; --optimizer starts another"))
     if contents.network:

@@ -54,7 +54,7 @@ def write_sidecar(
         parameters=_parameters(dialect.tensor_names, set(checkpoint.trainable)),
         loss=config.loss,
         optimizer=_saved_optimizer(config.optimizer, stored, store),
-        exact_optimizer=config.exact and _saved_optimizer(config.exact.written, stored, store),
+        exact_optimizer=_saved_optimizer(config.exact.written, stored, store) if config.exact else None,
         probe=_probe(native, dialect, store),
         crossckpt=_original(checkpoint, stored, dialect, store),
     )

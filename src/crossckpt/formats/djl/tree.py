@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from crossckpt.core.layers import Activation, Concat, Elementwise, Flatten, PRelu
+from crossckpt.core.layers import Activation, BatchNorm, Concat, Elementwise, Flatten, Layer, PRelu
 from crossckpt.core.network import Network, Node
 from crossckpt.formats.djl.definite_shapes import definite_shapes
 from crossckpt.formats.djl.graph_blocks import blocks_of
@@ -137,6 +137,11 @@ def _plain(step: _Step) -> Tree:
     return _parallel(step, [_sequential(each, shape) if len(each) > 1 else each[0] for each in branches])
 
 
+def _may_be_stock(layer: Layer) -> bool:
+    """A new file may give it a Formula, where a file from DJL has DJL's own block."""
+    return layer == PRelu() or isinstance(layer, BatchNorm)
+
+
 def _does_nothing(step: _Step) -> bool:
     layer = step.node.layer
     return layer == Activation("identity") or (isinstance(layer, Flatten) and len(step.row_shape) == 1)
@@ -200,8 +205,9 @@ class _Imitation:
                 continue
             elif _does_nothing(step) and self._kinds[-1:] != [BARE]:
                 pass
-            elif step.node.layer == PRelu() and self._take("Prelu"):
-                children.append(Tree(stock_block(PRelu(), step.row_shape), (step.row_shape,), step.node))
+            elif _may_be_stock(step.node.layer) and self._kinds[-1:] != [CUSTOM]:
+                block = stock_block(step.node.layer, step.row_shape)
+                children.append(self._require(Tree(block, (step.row_shape,), step.node)))
             elif step.branches:
                 self._require(_identity(shape))
                 branches = [self._branch(branch, step.row_shape) for branch in step.branches]

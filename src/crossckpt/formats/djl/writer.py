@@ -146,6 +146,11 @@ def _run_findings(checkpoint: Checkpoint, native: Native, dialect: Dialect) -> I
     yield from dropout_findings(nodes)
     if slopes := [names[0] for block, names in dialect.named_blocks() if block.kind == "Prelu"]:
         yield Finding("interface", ", ".join(slopes), "only DJL's MXNet engine can run a Prelu")
+    in_stock = {name for block, names in dialect.named_blocks() if block.kind == "BatchNorm" for name in names}
+    for node in nodes:
+        if getattr(node.layer, "frozen_statistics", False) and node.tensors["running_mean"] in in_stock:
+            detail = "DJL's BatchNorm cannot freeze its statistics, so training normalizes by each batch and moves them"
+            yield Finding("approximated", node.name, detail)
     used = checkpoint.network.tensor_specs() if checkpoint.network else checkpoint.tensors
     if unused := [name for name in checkpoint.tensors if name not in used and not name.endswith("num_batches_tracked")]:
         yield Finding("dropped", ", ".join(unused), "no layer uses it, so DJL has no place for it")

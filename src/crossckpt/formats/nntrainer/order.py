@@ -53,7 +53,7 @@ def with_multiouts(layers: Sequence[Section], sources: Sources) -> dict[str, lis
     after: dict[str, dict[str, list[str]]] = {name: {} for name in reads}
     for (name, _), multiout in added.items():
         after[name][multiout] = [name]
-    realized = {}
+    realized: dict[str, list[str]] = {}
     for name, own in reads.items():
         realized |= {name: [added.get(each, each[0]) for each in own], **after[name]}
     return realized

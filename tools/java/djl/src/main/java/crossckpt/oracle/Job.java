@@ -114,6 +114,9 @@ final class Job {
             case "train":
                 train(action);
                 break;
+            case "end_epoch":
+                trainer().notifyListeners(listener -> listener.onEpoch(trainer));
+                break;
             case "predict":
                 predict(action.has("rows") ? action.get("rows").getAsLong() : x.head().size(0));
                 break;
