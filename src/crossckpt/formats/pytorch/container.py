@@ -103,7 +103,7 @@ def load(path: Path, part: bytes | memoryview | None = None) -> object:
     """The object saved in the file, or in this part of it. Tensors stay on disk."""
     data = memoryview(map_file(path) if part is None else part)
     with blaming(path):
-        if data[:2] == b"PK":
+        if bytes(data[:2]) == b"PK":
             return Zip(path, data).unpickled()
         if _is_legacy(bytes(data[:32])):
             return _load_legacy(data)

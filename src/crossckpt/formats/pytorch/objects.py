@@ -39,7 +39,7 @@ def opened(value: object) -> object:
 
 
 def module_state(root: object, members_of: Callable[[object], Members]) -> ModuleState:
-    state, buffers, visits = ModuleState(), set(), itertools.count()
+    state, buffers, visits = ModuleState(), set[str](), itertools.count()
 
     def visit(module: object, prefix: str, depth: int) -> None:
         if depth > _MOST_DEPTH or next(visits) > _MOST_MODULES:

@@ -27,6 +27,7 @@ from crossckpt.formats.pytorch.dialect import (
     wrapper_prefix,
 )
 from crossckpt.formats.pytorch.embedded import Embedded, digest, read_embedded, restored
+from crossckpt.formats.pytorch.layouts.hugging_face import with_weighting
 from crossckpt.formats.pytorch.layouts.source import Source
 from crossckpt.formats.pytorch.optimizer_reader import SavedGroup, saved_groups
 from crossckpt.formats.pytorch.outlines import outline_of_architecture, outline_of_embedded, under_old_names
@@ -47,6 +48,7 @@ def recognizes(path: Path) -> bool:
 
 def read(path: Path, hints: Hints) -> Checkpoint:
     source, beside = layouts.open_with_optimizer(path, hints.optimizer_file)
+    source = with_weighting(source, hints.architecture.weighting if hints.architecture else None)
     try:
         with container.blaming(path):
             contents = find_contents(source.saved, beside, path, hints.select)
@@ -97,7 +99,11 @@ def _read(source: Source, contents: Contents, embedded: Embedded | None, hints: 
         weights,
         outline,
         keeps_order=contents.metadata is not None or embedded is not None,
-        frozen=frozenset(name for name in weights.parameters if stored[name].is_frozen and buffers is not None),
+        frozen=frozenset(
+            name
+            for name in weights.parameters
+            if name in source.frozen or (buffers is not None and stored[name].is_frozen)
+        ),
         param_order=hints.param_order and list(map(parameter_of, hints.param_order)),
     )
     has_script = bool(hints.architecture and _generated_script(hints.arch))
@@ -198,11 +204,13 @@ def _with_what_was_written(checkpoint: Checkpoint, embedded: Embedded, hints: Hi
         optimizer, groups=groups, clipping=training.optimizer.clipping if own.home else optimizer.clipping
     )
     dialect = replace(own, schedulers=before.schedulers, schedules=before.schedules, home=own.home or before.home)
+    departures = embedded.description.origin.departures
+    lasting = tuple(each for each in departures if own.home or each.subject in _SETTLED_BY_DESCRIPTION)
     return dataclasses.replace(
         checkpoint,
         optimizer=optimizer,
         epoch=now[1],
-        origin=replace(dialect.origin(), departures=embedded.description.origin.departures if own.home else ()),
+        origin=replace(dialect.origin(), departures=lasting),
         findings=tuple(each for each in checkpoint.findings if each.subject not in _SETTLED_BY_DESCRIPTION),
     )
 

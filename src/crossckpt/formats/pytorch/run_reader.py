@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,6 +9,7 @@ from crossckpt.core.description import Training
 from crossckpt.core.exchange import Hints
 from crossckpt.core.findings import Finding
 from crossckpt.core.optimizer import ClipNorm, Optimizer
+from crossckpt.core.schedules import Schedule
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.pytorch.contents import Contents
 from crossckpt.formats.pytorch.counters import all_steps, settle_counters
@@ -20,7 +20,7 @@ from crossckpt.formats.pytorch.named_schedules import parse_schedule
 from crossckpt.formats.pytorch.optimizer_reader import OptimizerState, SavedGroup
 from crossckpt.formats.pytorch.optimizers import Parameters, dropped, lists_a_parameter_twice, read_optimizers
 from crossckpt.formats.pytorch.rules import has_hook
-from crossckpt.formats.pytorch.schedulers import RATE, read_schedules
+from crossckpt.formats.pytorch.schedulers import RATE, Unit, read_schedules
 from crossckpt.formats.pytorch.weights import Outline, Weights
 
 # torch.nn.utils.clip_grad_norm_ adds this to the norm.
@@ -87,11 +87,14 @@ def read_run(
         asked = parse_schedule(hints.schedule) if hints.schedule else None
         is_hooked = has_hook(joint) and any("schedule" in group for group in joint) and not asked
         states = {} if is_hooked else contents.schedulers
-        done: Any = {"iteration": counters.iteration, "epoch": counters.epoch}
-        schedules = read_schedules(entries, states, done, source.schedule, asked)
+        done: dict[Unit, int] = {"iteration": counters.iteration, "epoch": counters.epoch}
+        updates = max(optimizer.steps.values(), default=0)
+        schedules = read_schedules(entries, states, done, updates, source.schedule, asked)
         if is_hooked or schedules.saved or schedules.by_optimizer:
             findings = [each for each in findings if each.subject != RATE] + schedules.findings
-        followed = [each for key in entries for each in schedules.by_optimizer.get(key) or [None] * len(entries[key])]
+        followed: list[Schedule | None] = []
+        for key, own in entries.items():
+            followed += schedules.by_optimizer.get(key) or [None for _ in own]
         if any(followed):
             pairs = zip(optimizer.groups, followed, strict=False)
             optimizer = replace(optimizer, groups=tuple(replace(a, schedule=b or a.schedule) for a, b in pairs))

@@ -49,10 +49,11 @@ def read_schedules(
     optimizers: Mapping[str, Sequence[Entries]],
     states: Mapping[str, dict[Any, Any]],
     counters: Mapping[Unit, int],
+    updates: int,
     known: NamedSchedule | None,
     asked: NamedSchedule | None,
 ) -> Schedules:
-    """`known` is what the layout says of the schedule, and `asked` what --schedule does."""
+    """updates: the optimizer's own count. known: what the layout says of the schedule. asked: --schedule."""
     result = Schedules({}, [], [])
     named = asked if asked and asked.kind else known or asked
     per = (asked and asked.per) or (known and known.per) or None
@@ -67,7 +68,7 @@ def read_schedules(
             result.saved.append(SavedScheduler(key, kept))
             result.findings.append(_not_followed(key, why))
             continue
-        unit, doubt = _unit(steps, counters, per)
+        unit, doubt = _unit(steps, counters, updates, per)
         schedules, findings = _followed(key, state, optimizers[owner], steps, named, is_asked=named is asked)
         result.findings.extend([*findings, *(doubt if schedules else ())])
         # A LambdaLR computes each rate from its count alone, so it is moved on even if it was not followed.
@@ -97,11 +98,13 @@ def _driver(key: str, optimizers: Mapping[str, Sequence[Entries]], states: Mappi
     return list(states)[driven.index(key)] if key in driven and len(driven) == len(states) else None
 
 
-def _unit(steps: int, counters: Mapping[Unit, int], per: str | None) -> tuple[Unit, list[Finding]]:
+def _unit(steps: int, counters: Mapping[Unit, int], updates: int, per: str | None) -> tuple[Unit, list[Finding]]:
     if per:
         return "iteration" if per == "step" else "epoch", []
     # A script may count its epochs from 0, and save before or after the scheduler's step.
     gaps = {unit: abs(steps - done) for unit, done in counters.items() if done}
+    if updates:
+        gaps["iteration"] = min(gaps.get("iteration", steps), abs(steps - updates))
     for most in (0, 1):
         if steps > most and len(near := [unit for unit, gap in gaps.items() if gap <= most]) == 1:
             return near[0], []

@@ -41,7 +41,7 @@ def open_zip(archive: Zip, *, is_inner: bool = False) -> Source:
         return _torchscript(archive)
     if not is_inner and not archive.find("data.pkl") and (name := _served(list(archive.entries))):
         content = memoryview(archive.loader(name)())
-        if content[:2] == b"PK":
+        if bytes(content[:2]) == b"PK":
             return open_zip(Zip(archive.path, content), is_inner=True)
         return Source(container.load(archive.path, content))
     return Source(archive.unpickled())
@@ -150,7 +150,10 @@ def _stable_baselines(archive: Zip) -> Source:
     scopes |= {_ENTROPY_OPTIMIZER: _ENTROPY_VARIABLE}
     detail = "the algorithm's settings, its loss and its rate schedule are not carried over, nor its pickles decoded"
     findings = (Finding("dropped", "data", detail),)
-    return Source({"model": policy, **members}, scopes=scopes, clip_norm=_clip_norm(archive), findings=findings)
+    # A target network is a trailing copy of another, and so has its shapes.
+    targets = frozenset(key for key in policy if str(key).partition(".")[0].endswith("_target"))
+    saved, clip_norm = {"model": policy, **members}, _clip_norm(archive)
+    return Source(saved, scopes=scopes, frozen=targets, clip_norm=clip_norm, findings=findings)
 
 
 def _clip_norm(archive: Zip) -> float | None:

@@ -55,7 +55,7 @@ def open_folder(folder: Path) -> Source:
 
 
 def _shape(size: Any) -> Shape:
-    sizes = tuple(size.arguments[0] if isinstance(size, Placeholder) else size)
+    sizes = tuple(size.arguments[0] if hasattr(size, "arguments") else size)
     if not all(type(each) is int and each >= 0 for each in sizes):
         raise ValueError(size)
     return sizes

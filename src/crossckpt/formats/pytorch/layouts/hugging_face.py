@@ -1,6 +1,7 @@
 """A folder from Hugging Face's Trainer, `save_pretrained` or Accelerate, with its weights in one file or in shards."""
 
 import dataclasses
+import importlib.metadata
 import json
 import math
 import re
@@ -8,8 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from crossckpt.containers import safetensors
-from crossckpt.core.checkpoint import Run
+from crossckpt.core.checkpoint import Run, Weighting
 from crossckpt.core.files import first_bytes, map_file
 from crossckpt.core.findings import Finding
 from crossckpt.formats.pytorch import container
@@ -28,7 +31,8 @@ _WEIGHTS_OR_INDEX = [name + suffix for name in WEIGHTS for suffix in ("", ".inde
 _ARGUMENTS = "training_args.bin"
 _PARTS = ("optimizer", "scheduler", "scaler")
 _MOST_JSON_BYTES = 1 << 28
-_POOLS_ITS_LOSS = re.compile(r"(CausalLM|LMHeadModel|ConditionalGeneration)$")
+_GENERATIVE = re.compile(r"CausalLM|LMHeadModel|ConditionalGeneration")
+_FIRST_TO_COUNT_LABELS = (4, 46)
 _UNFOLLOWED = {
     "label_smoothing_factor": "the loss has no label smoothing",
     "neftune_noise_alpha": "the embeddings get no noise",
@@ -81,7 +85,7 @@ def open_folder(folder: Path) -> Source:
     if STATE not in files or "optimizer" not in saved:
         return source
     ranks = max(sum(re.fullmatch(r"rng_state_\d+\.pth", each) is not None for each in others), 1)
-    return _with_arguments(source, _arguments(folder / _ARGUMENTS), state, files.get(CONFIGS[0], {}), ranks)
+    return _with_arguments(source, _arguments(folder / _ARGUMENTS), state, ranks)
 
 
 def _read_weights(path: Path) -> tuple[Any, list[str]]:
@@ -91,7 +95,7 @@ def _read_weights(path: Path) -> tuple[Any, list[str]]:
     files = _json(path).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
         raise DamageError(f"expected a weight_map of file names in {path.name}, found none")
-    shards = {}
+    shards: dict[str, Any] = {}
     for name in dict.fromkeys(files.values()):
         if Path(name).name != name or not (path.parent / name).is_file():
             raise DamageError(f"expected the shard {listed([name])} beside {path.name}, found no such file")
@@ -133,16 +137,32 @@ def _arguments(path: Path) -> dict[str, Any]:
     return {key: value_of(each) for key, each in attributes.items()}
 
 
-def _with_arguments(
-    source: Source, arguments: dict[str, Any], state: dict[str, Any], config: dict[str, Any], ranks: int
-) -> Source:
+def with_weighting(source: Source, probed: Weighting | None) -> Source:
+    """How the Trainer scales a step's loss depends on its release and the model. --arch hf: has tried the model."""
+    if source.home is None or not source.splits_by_decay:
+        return source
+    config = source.home.entries.get(CONFIGS[0], {})
+    release = str(config.get("transformers_version"))
+    numbers = tuple(map(int, re.findall(r"\d{1,4}", release)[:2]))
+    if numbers and numbers < _FIRST_TO_COUNT_LABELS:
+        return source
+    is_generative = _GENERATIVE.search(str(config.get("architectures"))) is not None
+    # Before release 5, few models but the generative ones took the count of labels at all.
+    weighting = (None if probed == "sum" and numbers < (5,) else probed) or ("pooled" if is_generative else "mean")
+    findings = list(source.findings)
+    is_sure = probed is not None and release == importlib.metadata.version("transformers")
+    if not is_sure and (is_generative or source.run.accumulate > 1):
+        detail = f"the Trainer scales a step's loss by model and release ({listed([release])}); taken as {weighting}"
+        findings.append(Finding("assumed", "accumulation", f"{detail}. --weighting sets it"))
+    return dataclasses.replace(source, run=replace(source.run, weighting=weighting), findings=tuple(findings))
+
+
+def _with_arguments(source: Source, arguments: dict[str, Any], state: dict[str, Any], ranks: int) -> Source:
     accumulate = count(arguments.get("gradient_accumulation_steps")) or 1
-    pools = _POOLS_ITS_LOSS.search(str(config.get("architectures")).rstrip("']")) is not None
     run = Run(
         seed=count(arguments.get("seed")),
         batch_size=count(state.get("train_batch_size")) or None,
         accumulate=accumulate,
-        weighting="pooled" if pools else "mean",
         ranks=ranks,
     )
     return dataclasses.replace(
@@ -152,7 +172,7 @@ def _with_arguments(
         schedule=_schedule(arguments, count(state.get("max_steps"))),
         clip_norm=number(arguments.get("max_grad_norm")) or None,
         run=run,
-        findings=(*source.findings, *_findings(arguments, state, run)),
+        findings=(*source.findings, *_findings(arguments, state)),
     )
 
 
@@ -169,16 +189,12 @@ def _schedule(arguments: dict[str, Any], total: int | None) -> NamedSchedule:
     return NamedSchedule(kind, "step", given | {"learning_rate": number(arguments.get("learning_rate")) or 1.0})
 
 
-def _findings(arguments: dict[str, Any], state: dict[str, Any], run: Run) -> Iterator[Finding]:
+def _findings(arguments: dict[str, Any], state: dict[str, Any]) -> Iterator[Finding]:
     if not arguments:
         detail = f"without {_ARGUMENTS} the folder does not say, so there is none; --clip-norm sets it"
         yield Finding("assumed", "clipping", f"{detail} (the Trainer's default is 1)")
     for key, consequence in _UNFOLLOWED.items():
         if arguments.get(key):
             yield Finding("approximated", key, f"the Trainer had it set; here {consequence}")
-    if run.accumulate > 1:
-        how = "pooled, as a language model's are" if run.weighting == "pooled" else "averaged"
-        detail = f"the losses of a step's {run.accumulate} batches are {how}"
-        yield Finding("assumed", "accumulation", f"{detail}; it matters where their counts of labels differ")
     if 1e-9 < (number(state.get("epoch")) or 0) % 1 < 1 - 1e-9:
         yield Finding("approximated", "data order", "the run stopped inside an epoch; here that epoch starts again")

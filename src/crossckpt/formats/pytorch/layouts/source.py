@@ -15,6 +15,7 @@ class Source:
     """is_sorted: the order of the weights says nothing about the model's.
 
     scopes: for an optimizer's key, what the names of its parameters start with.
+    frozen: the keys of weights that the layout is known never to train.
     rule: what --optimizer would say. splits_by_decay: the optimizer has a group that decays, and then one of the rest.
     home: what it takes to write this layout again.
     """
@@ -22,6 +23,7 @@ class Source:
     saved: Any
     is_sorted: bool = False
     scopes: Mapping[str, str] = field(default_factory=dict)
+    frozen: frozenset[str] = frozenset()
     rule: str | None = None
     splits_by_decay: bool = False
     schedule: NamedSchedule | None = None

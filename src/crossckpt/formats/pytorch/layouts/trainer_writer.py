@@ -63,9 +63,9 @@ def _state(state: dict[str, Any], home: Home, checkpoint: Checkpoint) -> dict[st
     """The Trainer finds its place in the data from `global_step`. The epoch is only for its logs."""
     if checkpoint.iteration == home.iteration:
         return state
-    epoch = state.get("epoch")
-    known = isinstance(epoch, int | float) and home.iteration
-    epoch = epoch * checkpoint.iteration / home.iteration if known else float(checkpoint.epoch)
+    before = state.get("epoch")
+    per_step = before / home.iteration if isinstance(before, int | float) and home.iteration else None
+    epoch = round(per_step * checkpoint.iteration, 9) if per_step else float(checkpoint.epoch)
     return state | {"global_step": checkpoint.iteration, "epoch": epoch}
 
 
