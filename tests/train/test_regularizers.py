@@ -227,6 +227,8 @@ def test_flags_and_a_yaml_file_say_the_same_as_code(cli, tmp_path, monkeypatch):
         (["coral=inf"], DATA, "finite"),
         (["coral,layr=l1"], DATA, "unknown field `layr`"),
         (["coral,layer=l9"], DATA, "expected a layer, such as"),
+        (["coral,layer"], DATA, "a value for `layer`"),
+        (["mmd"], DATA | {"domain": np.full(80, np.nan)}, "found NaN"),
         (["coral", "coral"], DATA, "two regularizers"),
         ([own], DATA, "wrap a function"),
         (["coral"], {"x": DATA["x"], "y": DATA["y"]}, "needs an array 'domain'"),
@@ -242,8 +244,14 @@ def test_a_recipe_that_cannot_work_is_refused(regularizers, data, words):
         trainer_with(*regularizers).train(data)
 
 
-def test_dials_bounds_can_be_lifted():
-    assert trainer_with("dial,low=null,high=null").train(DATA | {"x": DATA["x"] * 9 - 4}, steps=1)
+def test_short_spellings_and_blank_keys(tmp_path):
+    trainer = trainer_with("dial,low=null,high=null", "miro=.5,layers=l1")
+    expected = recipes.Dial(low=None, high=None), recipes.Miro(multiplier=0.5, layers=("l1",))
+    assert trainer.checkpoint.recipe.regularizers == expected
+    trainer.train(DATA | {"x": DATA["x"] * 9 - 4}, steps=1)
+    (tmp_path / "r.yaml").write_text("regularizers:\naverage:\nmonitor: null\n")
+    trainer.load(trainer.checkpoint, recipe=tmp_path / "r.yaml")
+    assert trainer.checkpoint.recipe == recipes.Recipe()
 
 
 def test_the_draws_have_their_distributions():

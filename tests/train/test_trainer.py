@@ -178,6 +178,13 @@ def test_an_export_has_the_average_unless_other_weights_are_asked_for(tmp_path):
     np.testing.assert_equal(values(crossckpt.load(tmp_path / "m.pt")), values(end))
 
 
+def test_domains_may_be_python_strings_and_inputs_bfloat16():
+    x, names = torch.tensor(DATA["x"]).bfloat16(), np.array(["art", "photo", "sketch"], object)[DATA["domain"]]
+    found = trainer_with().evaluate([(x, DATA["y"], names)])
+    expected = trainer_with().evaluate(DATA | {"x": x.float()}).accuracy_by_domain
+    assert found.accuracy_by_domain == dict(zip(["art", "photo", "sketch"], expected.values(), strict=True))
+
+
 def test_an_average_that_no_longer_fits_starts_again_and_says_so():
     trainer = trainer_with(average=0.9, regularizers=["miro", "distance"])
     trainer.train(DATA)

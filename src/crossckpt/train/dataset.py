@@ -140,6 +140,10 @@ def _require_indices(array: Array, span: range, absent: int | None, key: str) ->
 
 
 def _domains(array: Array) -> Array:
+    if array.dtype.kind == "O":
+        array = array.astype(str)
+    if array.dtype.kind == "f" and array.size and np.isnan(array.max()):
+        raise MismatchError(f"for {DOMAIN_KEY!r} expected every row's domain, found NaN")
     if array.ndim == 2 and array.shape[1] == 1:
         return array[:, 0]
     if array.ndim == 2 and array.size and array.dtype.kind in "biuf":

@@ -251,7 +251,9 @@ def dataset_of(batch: Any, fitter: Fitter, title: str) -> Dataset:
 
 def _copied(values: Any) -> Array:
     """A loader may fill the same memory again while this batch waits."""
-    return np.array(values.detach().cpu().numpy() if hasattr(values, "detach") else values)
+    if hasattr(values, "detach"):
+        values = (values.float() if values.is_floating_point() else values).detach().cpu().numpy()
+    return np.array(values)
 
 
 def is_arrays(data: object) -> bool:

@@ -57,6 +57,9 @@ def _resolved(given: RecipeLike | None, own: Recipe) -> tuple[Recipe, Functions]
         title, changes = str(given), read_recipe(Path(given))
     functions: Functions = {}
     try:
+        for key, nothing in [("regularizers", ()), ("monitor", None)]:
+            if key in changes and changes[key] in (None, *_NULL):
+                changes[key] = nothing
         if isinstance(entries := changes.get("regularizers"), list | tuple):
             functions = {each.stored().title: each.function for each in entries if isinstance(each, Custom)}
             changes["regularizers"] = [_regularizer(each) for each in entries]
@@ -98,6 +101,9 @@ def _regularizer(entry: object) -> object:
         **entry,
         **{key: None for key in ("low", "high", "warmup") if str(entry.get(key)) in _NULL and key in entry},
     }
+    entry |= {key: [entry[key]] for key in ("layers", "parameters") if isinstance(entry.get(key), str)}
+    if blank := [key for key, value in entry.items() if value == "" and key != "name"]:
+        raise TypeError(f"expected a value for `{blank[0]}`, found none")
     warmup = entry.get("warmup")
     return {**entry, "warmup": {"length": warmup}} if isinstance(warmup, str | int) else entry
 

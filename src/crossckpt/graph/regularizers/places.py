@@ -9,6 +9,7 @@ from crossckpt.core import recipe
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UsageError
 from crossckpt.core.layers import Softmax
+from crossckpt.core.layers.exported import Exported
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
 
@@ -65,6 +66,8 @@ def logits_layer(network: Network, loss: Loss) -> str:
 def _feature_layer(network: Network, objective: Objective) -> str:
     """What the head reads: the input of the last layer that has tensors."""
     heads = [node for node in network.leading_to([objective.losses[0].output]) if node.tensors]
+    if heads and isinstance(heads[-1].layer, Exported):
+        raise UsageError("the network is one exported graph, with no inner layer to take features from")
     if not heads or heads[-1].inputs[0] in {each.name for each in network.inputs}:
         raise UsageError("the network has no layer before its head to take features from. Name a layer")
     return heads[-1].inputs[0]
