@@ -237,7 +237,7 @@ def test_an_exported_graph_is_checked_against_its_module(cli, state, tmp_path):
     assert cli("convert", "a.pt", "m.crossckpt", *flags).code == 0
     result = cli("validate", "a.pt", "m.crossckpt", *flags, "--data", "d.npz", "--steps", 5, "--json").json
     assert result["ok"], result["mismatches"]
-    assert "A took 5 steps of 32 rows in PyTorch, as net.py:Net" in result["checked"]
+    assert "A took 5 steps of 10 rows in PyTorch, as net.py:Net" in result["checked"]
     assert ("value", "output") in listed(cli("validate", "a.pt", "m.crossckpt", "--arch", "other.py:Net", "--json"))
     torch.save(state | {"fc.bias": -state["fc.bias"]}, "b.pt")
     assert cli("validate", "m.crossckpt", "b.pt", "--arch", "net.py:Net", "--json").json["first_layer"] == "fc"

@@ -1,12 +1,14 @@
 """No alarm, whichever two formats a run is in."""
 
 import pytest
+from msgspec.structs import replace
 
 import crossckpt
+from crossckpt.core.layers import Activation, Dense
 from crossckpt.core.objective import Loss
 from crossckpt.core.optimizer import Momentum
 from tests.builders import checkpoint_of
-from tests.check.runs import FILES, data_of, names, run_of, saved
+from tests.check.runs import FILES, data_of, names, network_of, run_of, saved
 from tests.support import FIXTURES
 from tests.vocabulary import NETWORKS
 
@@ -15,6 +17,7 @@ SOURCES = [
     "dl4j/lenet_bn_adam/model.zip",
     "dl4j/residual_nesterovs/model.zip",
     "dl4j/loss_l2/model.zip",
+    "dl4j/half/model.zip",
     "dl4j/graph_two_inputs_two_outputs/model.zip",
     "djl/cnn_bn_momentum/model-0000.params",
     "djl/lstm_stacked/model-0000.params",
@@ -45,7 +48,7 @@ def test_a_real_run_agrees_with_each_of_its_conversions(source, tmp_path):
     for path in paths:
         result = crossckpt.validate(FIXTURES / source, path)
         assert result.ok, (path.name, result.mismatches)
-        assert result.max_abs_error < 1e-4
+        assert result.max_abs_error < (1e-3 if "half" in source else 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["cnn", "lstm"])
@@ -76,6 +79,16 @@ def test_what_a_format_cannot_hold_is_a_finding_and_under_strict_a_mismatch(tmp_
     assert any("gives probabilities" in each.detail for each in result.findings)
     assert ("missing_key", "fc1.weight/momentum") in names(crossckpt.validate(source, tmp_path / "m.bin", strict=True))
     assert not crossckpt.validate(source, tmp_path / "m.bin", data=data_of("cnn"), steps=5).ok
+
+
+def test_tied_weights_agree_with_their_copies(tmp_path):
+    network = network_of((5,), {"first": Dense(5, 5, False), "act": Activation("tanh"), "again": Dense(5, 5, False)})
+    *before, last = network.nodes
+    tied = replace(network, nodes=(*before, replace(last, tensors={"weight": "first.weight"})))
+    source = saved(checkpoint_of(tied, aliases={"again.weight": "first.weight"}), tmp_path, "bundle")
+    for path in conversions(source, tmp_path):
+        result = crossckpt.validate(source, path)
+        assert result.ok, (path.name, result.mismatches)
 
 
 def test_every_layer_runs_on_both_sides(tmp_path):

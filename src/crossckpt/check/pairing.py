@@ -58,6 +58,7 @@ def pair_units(a: Side, b: Side) -> Pairing:
         pairing.join_by(lambda unit: (unit.depth, _outline(unit)))
     elif len(left) != len(right) or not all(map(_keeps_order, (a, b))) or all(map(all, depths)):
         pairing.join_by(_fingerprint)
+    _join_copies(pairing)
     _join_in_order(pairing)
     order = {unit: index for index, unit in enumerate(left)}
     pairing.pairs.sort(key=lambda pair: order[pair[0]])
@@ -143,6 +144,16 @@ def _keeps_order(side: Side) -> bool:
     network = side.checkpoint.network
     has_layers = network is not None and sum(bool(node.tensors) for node in network.nodes) > 1
     return has_layers or not (side.has_own_names or side.is_weights_only)
+
+
+def _join_copies(pairing: Pairing) -> None:
+    """A format without ties holds a copy for each place where a tied tensor is used."""
+    for key in dict.fromkeys(_fingerprint(unit) for unit in [*pairing.only_a, *pairing.only_b] if unit.is_spare):
+        left, right = (
+            [unit for unit in units if _outline(unit) == key[:-1] and _fingerprint(unit) == key]
+            for units in (pairing.only_a, pairing.only_b)
+        )
+        pairing.join(list(zip(left, right, strict=False)))
 
 
 def _join_in_order(pairing: Pairing) -> None:

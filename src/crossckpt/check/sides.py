@@ -171,8 +171,10 @@ def _row_shape(side: Side) -> tuple[int, ...] | None:
 
 def _record(error: MismatchError, request: _Request, ledger: Ledger) -> None:
     for each in error.mismatches:
-        layer = each.name.rpartition(".")[0] or None
+        layer = None if each.kind == "size" else each.name.rpartition(".")[0] or None
         ledger.add(Difference(each.kind, each.name, each.expected, each.found, layer, f"within {request.label}"))
     if not error.mismatches:
         ledger.add(Difference("value", str(request.source), "a network that fits", "one that does not"))
-    ledger.diagnose(request.label, str(error).rstrip("."), "Give the network that these tensors were trained in.")
+    cause, _, advice = str(error).rpartition(". ")
+    fix = advice if cause else "Give the network that these tensors were trained in."
+    ledger.diagnose(request.label, cause or advice.rstrip("."), fix)

@@ -31,6 +31,8 @@ from crossckpt.train.dataset import Dataset
 from crossckpt.train.sources import NamedArrays
 from crossckpt.train.trainer import DEFAULT_BATCH_SIZE, Trainer
 
+_KEY_BIASES = (".key.bias", ".k_proj.bias", ".k_lin.bias")
+
 
 @dataclass(frozen=True)
 class Rehearsal:
@@ -134,7 +136,8 @@ def _train(side: Side, rehearsal: Rehearsal, ledger: Ledger) -> tuple[list[float
             trained = trainer.checkpoint
         except DivergedError:
             losses.append(math.nan)
-    ledger.checked.append(f"{side.label} took {len(losses)} steps of {rehearsal.batch_size} rows in {runtime}")
+    size = min(rehearsal.batch_size, rehearsal.rows)
+    ledger.checked.append(f"{side.label} took {len(losses)} steps of {size} rows in {runtime}")
     if (broken := next((step for step, loss in enumerate(losses) if not math.isfinite(loss)), None)) is not None:
         ledger.add(Difference("value", "loss", "finite values", "nan", None, f"{side.label}, in step {broken + 1}"))
         ledger.diagnose("loss", f"{side.label} diverges on this data", "Check the data for NaN, or lower --lr.")
@@ -191,13 +194,13 @@ def _for_b(a: Side, b: Side, ways: Mapping[str, str], rehearsal: Rehearsal) -> R
 
 
 def _compare_weights(a: Side, b: Side, ledger: Ledger) -> None:
-    noisy = _biases_before_norms(a.network)
+    noisy = _biases_before_norms(a.network) | {name for name in a.checkpoint.trainable if name.endswith(_KEY_BIASES)}
     matches = [each for each in match_tensors(a, b, pair_units(a, b), Ledger()) if each.role != COUNTER]
     for match in matches:
         if match.a.stored not in noisy and match.a.tensor.shape == match.b.tensor.shape:
             judge_match("trained weights", match, f"{match.a.name} after training", ledger)
     if noisy:
-        detail = "a bias just before a batch norm has no true gradient, and moves by rounding noise alone"
+        detail = "a bias before a batch norm, or of attention's keys, has no true gradient and moves by noise alone"
         ledger.skipped.append(f"{', '.join(sorted(noisy))} after training: {detail}")
 
 

@@ -123,7 +123,9 @@ def compare_slots(a: Side, b: Side, matches: list[Match], ledger: Ledger) -> Non
                 ledger.add(Difference("shape", name, *shapes, match.layer))
                 continue
             expected, found = left.slot(match.a, slot), right.slot(match.b, slot)
-            if ledger.judge("optimizer state", name, gap_between(expected, found), match.layer):
+            is_rescaled = "float64" in (expected.dtype.name, found.dtype.name)
+            least = match.rounding if is_rescaled else 0.0
+            if ledger.judge("optimizer state", name, gap_between(expected, found), match.layer, least):
                 continue
             if cause := explain(expected, found, match.gates):
                 ledger.diagnose(name, *cause)

@@ -13,8 +13,7 @@ from crossckpt.check.sides import Side
 from crossckpt.check.units import COUNTER, Part, Unit, in_unflattened_order
 from crossckpt.core.tensor import Array, Tensor
 
-# 10 ** (2 * s) magnifies the rounding of s.
-_DERIVED_TOLERANCE = 1e-5
+_ROUNDING = {"float16": 1e-3, "bfloat16": 8e-3}
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,11 @@ class Match:
     a: Part
     b: Part
     gates: int = 0
+
+    @property
+    def rounding(self) -> float:
+        """What arithmetic at the coarser side's precision may cost."""
+        return max(_ROUNDING.get(part.tensor.dtype, 1e-6) for part in (self.a, self.b))
 
     def arrays(self) -> tuple[Array, Array]:
         return self.a.tensor.numpy(), self.b.tensor.numpy()
@@ -79,7 +83,8 @@ def judge_match(stage: Stage, match: Match, name: str, ledger: Ledger) -> bool:
     expected, found = match.arrays()
     if found.dtype != expected.dtype and np.array_equal(expected.astype(found.dtype), found):
         expected = found  # The dtype is reported, and is all that differs.
-    least = _DERIVED_TOLERANCE if match.a.is_derived or match.b.is_derived else 0.0
+    # 10 ** (2 * s) magnifies the rounding of s.
+    least = 10 * match.rounding if match.a.is_derived or match.b.is_derived else 0.0
     return ledger.judge(stage, name, gap_between(expected, found), match.layer, least)
 
 

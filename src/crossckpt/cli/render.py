@@ -34,7 +34,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, warning: b
 
 def findings(reported: Iterable[Finding]) -> None:
     for finding in reported:
-        say(f"{finding.kind}: {finding.subject}: {finding.detail}", warning=True)
+        subject = finding.subject.replace("\n", "\\n")  # A layer's name must not start a line of its own.
+        say(f"{finding.kind}: {subject}: {finding.detail}", warning=True)
 
 
 def failure(kind: str, message: str, mismatches: Sequence[Mismatch] = (), *, as_json: bool) -> None:
