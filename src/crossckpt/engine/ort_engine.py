@@ -5,6 +5,7 @@ Two sessions cost little, and let a step whose loss is not finite change nothing
 
 import functools
 import math
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ from crossckpt.graph.update import segments_of, update_model
 
 _CACHED_BATCH_SHAPES = 8
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_SURELY_SAFE = 1e18
 
 _BatchShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -41,7 +43,7 @@ class OrtEngine:
             raise UsageError("There is nothing to train: every parameter that the loss depends on is frozen.")
         self.carried: Sequence[Array] = ()
         self._start, self._optimizer, self._scale = checkpoint, optimizer, abs(optimizer.gradient_scale)
-        self._group_numbers = [optimizer.groups.index(segment.group) for segment in self._segments]
+        self._scalar_makers = [(each.scalars, optimizer.groups.index(each.group)) for each in self._segments]
         self._state = State(checkpoint, self._segments)
         self._step_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_step_pass)
         self._reading_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_reading_pass)
@@ -50,6 +52,7 @@ class OrtEngine:
         self._held: Array | None = None
         self._buffers_before: dict[str, Array] = {}
         self._scalars = aligned_zeros((sum(len(each.scalars(0, 0)) for each in self._segments),))
+        self._set_scalars = functools.partial(struct.Struct(f"{self._scalars.size}f").pack_into, self._scalars.data, 0)
         self._update = self._build_update().run
 
     def prepare(self, batch: Batch) -> None:
@@ -86,11 +89,16 @@ class OrtEngine:
 
     def apply_gradients(self, rates: Sequence[float], rows: int) -> None:
         state, last = self._state, self._last
-        self._require_finite_step(rates, rows)
+        # The norm bounds the largest element, and is quicker to find.
+        norm = math.sqrt(np.vdot(state.gradient, state.gradient))
+        if not norm * self._scale * rows + math.hypot(*rates) < _SURELY_SAFE:
+            self._require_finite_step(rates, rows)
+        if last.new_buffers:
+            self._require_finite_buffers()
         scalars: list[float] = []
-        for segment, number in zip(self._segments, self._group_numbers, strict=True):
-            scalars += segment.scalars(rates[number], state.steps_taken, rows).values()
-        self._scalars[:] = scalars
+        for scalars_at, group in self._scalar_makers:
+            scalars += scalars_at(rates[group], state.steps_taken, rows).values()
+        self._set_scalars(*scalars)
         self._update()
         if last.new_buffers or last.counters:
             self._commit_buffers()
@@ -134,11 +142,11 @@ class OrtEngine:
         """The update is made in place, so anything that could overflow in it is refused beforehand."""
         gradient, rate = self._state.gradient, max(map(abs, rates))
         factor = self._scale * rows if self._optimizer.works_on_sums else self._scale
-        # The norm bounds the largest element, and is quicker to find.
-        if not _is_safe(math.sqrt(np.vdot(gradient, gradient)) * factor, rate):
-            largest = max(float(gradient.max()), -float(gradient.min())) * factor
-            if not _is_safe(largest, rate):
-                raise DivergedError(f"a gradient reached {largest:.3g} at a learning rate of {rate:.3g}")
+        largest = max(float(gradient.max()), -float(gradient.min())) * factor
+        if not (largest * largest < _LARGEST_FLOAT and rate * max(largest, 1e3) < _LARGEST_FLOAT):
+            raise DivergedError(f"a gradient reached {largest:.3g} at a learning rate of {rate:.3g}")
+
+    def _require_finite_buffers(self) -> None:
         for name, new in self._last.new_buffers.items():
             if not math.isfinite(new.sum(dtype=np.float64)):
                 raise DivergedError(f"{name} would no longer be finite")
@@ -170,7 +178,3 @@ class OrtEngine:
             outputs |= {f"new/{index}/{name}": array for name, array in vectors.items() if name != "gradient"}
         sizes = [vectors["weights"].size for vectors in self._state.vectors]
         return BoundSession(update_model(self._segments, sizes, self._optimizer.gradient_scale), inputs, outputs)
-
-
-def _is_safe(gradient: float, rate: float) -> bool:
-    return gradient * gradient < _LARGEST_FLOAT and rate * max(gradient, 1e3) < _LARGEST_FLOAT

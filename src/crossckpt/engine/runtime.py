@@ -76,7 +76,9 @@ class BoundSession:
         for bind, arrays in [(self._binding.bind_input, inputs), (self._binding.bind_output, outputs)]:
             for name, array in arrays.items():
                 bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-        self.run: Callable[[], None] = functools.partial(self._session.run_with_iobinding, self._binding)
+        # Past the Python wrapper, which costs a small model a twentieth of its step.
+        native, binding = self._session._sess, self._binding._iobinding
+        self.run: Callable[[], None] = functools.partial(native.run_with_iobinding, binding, None)
 
 
 def _session(model: onnx.ModelProto) -> Any:

@@ -25,6 +25,8 @@ class Segment:
         scalars = RULES[type(rule)].scalars(rule, rate, self.steps + steps_since + 1)
         if self.works_on_sums:
             scalars["rows"] = rows
+        if not (regularization.decay or regularization.sign_decay):
+            return scalars
         for name, amount in [("decay", regularization.decay), ("sign_decay", regularization.sign_decay)]:
             if amount:
                 amount *= rate if regularization.decay_follows_rate else 1

@@ -69,6 +69,8 @@ class Dataset:
         if len(set(lengths.values())) > 1:
             raise MismatchError(f"expected the same number of rows in every array, found {lengths}")
         self.rows = len(self._columns[0][1])
+        # `take` is faster than indexing, but first copies the whole of any other array.
+        self._can_take = all(array.flags.c_contiguous and array.flags.aligned for _, array in self._as_they_are)
         for column, array in self._columns:
             if column.span is not None:
                 _require_indices(array, column.span, column.absent, column.key)
@@ -85,7 +87,10 @@ class Dataset:
 
     def batch(self, rows: Array | slice) -> dict[str, Array]:
         """Normalized inputs, labels, masks and domains."""
-        batch = {name: array[rows] for name, array in self._as_they_are}
+        if isinstance(rows, slice) or not self._can_take:
+            batch = {name: array[rows] for name, array in self._as_they_are}
+        else:
+            batch = {name: array.take(rows, 0) for name, array in self._as_they_are}
         for column in self._to_fit:
             batch[column.name] = column.fit(batch[column.name])
         return batch

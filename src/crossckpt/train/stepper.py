@@ -44,6 +44,7 @@ class Stepper:
         self.carried = [start.kept[f"{_CARRIED}{index}"].numpy() for index in range(count)]
         self._start, self._ranks, self._first_input = start, ranks, start.network.inputs[0].name
         self._schedules = [group.schedule.rate for group in inner.optimizer.groups]
+        self._plain_run: Run | None = None
         self._is_plain = not (self.regularizers or start.objective.segment_length)
 
     def snapshot(self) -> Checkpoint:
@@ -64,9 +65,11 @@ class Stepper:
 
     def take(self, work: Work, run: Run, iteration: int, epoch: int) -> float:
         """The reported loss, with the regularizers' terms."""
+        if run is not self._plain_run and self._is_plain and not self._needs_shares(run, 1):
+            self._plain_run = run
         engine, rates = self.engine, [rate(iteration, epoch) for rate in self._schedules]
         try:
-            if self._is_plain and not self._needs_shares(run, len(work.batches)):
+            if run is self._plain_run and len(work.batches) == 1:
                 batch = work.batches[0]
                 loss, rows = engine.compute_gradients(batch, run.seed or 0, iteration), len(batch[self._first_input])
                 carried = None
