@@ -15,6 +15,7 @@ from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding, require_exact
 from crossckpt.core.tensor import Array, Tensor
 from crossckpt.formats.bundle.kept_weights import for_target
+from crossckpt.formats.pytorch.dialect import Dialect
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def save_after(
 
 
 def plan_save(checkpoint: Checkpoint, path: Path, target_format: str | None) -> tuple[str, WritePlan]:
+    if not path.suffix and Dialect.of(checkpoint.origin).is_from_a_folder:
+        target_format = target_format or "pytorch@trainer"
     target, release = formats.named(target_format) if target_format else (formats.of_target(path), None)
     try:
         return target.name, plan_for(target, checkpoint, path, release)

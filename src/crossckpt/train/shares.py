@@ -16,7 +16,7 @@ from crossckpt.train.ranks import Ranks
 class Shares:
     """For each of this rank's batches, what is fed with it and its weight by rows.
 
-    rows: those of the whole step. whole: the sum of all weights, which is below 1 only in a short "fixed" step.
+    rows: those of the whole step. whole: what the reported loss is divided by, below 1 only in a short "fixed" step.
     """
 
     feeds: list[Batch]
@@ -29,11 +29,13 @@ def shares_of(batches: Sequence[Batch], real: int, outputs: Sequence[Labels], ru
     """The ranks' n-th batches always count as one batch. Those after the first `real` are stand-ins with no weight."""
     own = np.zeros((max(run.accumulate, len(batches)), len(outputs) + 1))
     for counts, batch in zip(own, batches[:real], strict=False):
-        counts[:] = [*(each.divisor(batch) for each in outputs), len(batch[outputs[0].loss.output])]
+        counts[:] = [*(_divisor(each, batch, run) for each in outputs), len(batch[outputs[0].loss.output])]
     totals = ranks.add_up(own.copy())
     rows, present = int(totals[:, -1].sum()), np.count_nonzero(totals[:, -1])
-    if run.weighting == "pooled":
+    if run.weighting in ("pooled", "pooled_unshifted"):
         totals[:], weight, whole = totals.sum(0), 1.0, 1.0
+    elif run.weighting == "sum":
+        weight, whole = 1.0, 1.0
     else:
         weight = 1 / (present if run.weighting == "mean" else len(own))
         whole = present * weight
@@ -49,3 +51,10 @@ def shares_of(batches: Sequence[Batch], real: int, outputs: Sequence[Labels], ru
         feed |= {keys.penalty_share(False): weights[-1], keys.penalty_share(True): weights[-1] * per_row / weight}
         feeds.append({key: np.array(value) for key, value in feed.items()})
     return Shares(feeds, weights, rows, whole)
+
+
+def _divisor(labels: Labels, batch: Batch, run: Run) -> float:
+    loss = labels.loss
+    if run.weighting == "pooled_unshifted" and loss.predicts_next:
+        return float(np.count_nonzero(batch[loss.output] != loss.ignore_index))
+    return labels.divisor(batch)

@@ -96,7 +96,7 @@ def test_a_run_comes_back_within_1e_4_of_the_uninterrupted_one(tmp_path, schedul
     whole, last = Task(scheduler), Task(scheduler)
     expected = fit(whole, tmp_path / "whole", **limit)
     fit(Task(scheduler), tmp_path, saving=saving, max_epochs=1)
-    spec = SCHEDULERS[scheduler][2] or "per=epoch" * (scheduler == "by epoch") or None
+    spec = SCHEDULERS[scheduler][2]
     result, losses = resume(tmp_path / "stopped.ckpt", tmp_path / "a.crossckpt", schedule=spec)
     assert (findings_of(result), result.iteration, result.epoch) == ([], 15, 3)
     back = crossckpt.convert(tmp_path / "a.crossckpt", tmp_path / "back.ckpt", strict=True)

@@ -47,8 +47,10 @@ def load_architecture(spec: str, input_shape: tuple[int, ...] | None) -> Archite
 
         subject = Subject(model, call)
         architecture = exported_architecture(subject, arguments, f"  {type(model).__name__}: a model of transformers")
-        objective, findings = own_objective(model, call, arguments)
-    return dataclasses.replace(architecture, objective=objective, findings=(*architecture.findings, *findings))
+        objective, weighting, findings = own_objective(model, call, arguments)
+    return dataclasses.replace(
+        architecture, objective=objective, weighting=weighting, findings=(*architecture.findings, *findings)
+    )
 
 
 def built_model(spec: str) -> Any:

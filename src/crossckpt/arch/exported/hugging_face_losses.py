@@ -1,6 +1,8 @@
 """The loss that a transformers model computes from `labels`, as a record. Its value decides which that is."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.nn import functional as F
 from crossckpt.arch.exported.modes import WithoutDropout
 from crossckpt.arch.exported.signature import ROWS
 from crossckpt.arch.exported.subject import Argument, examples
+from crossckpt.core.checkpoint import Weighting
 from crossckpt.core.findings import Finding
 from crossckpt.core.objective import Loss, Objective
 
@@ -18,7 +21,7 @@ _ABSENT = -100
 
 def own_objective(
     model: Any, call: Callable[..., dict[str, Tensor]], arguments: Sequence[Argument]
-) -> tuple[Objective | None, list[Finding]]:
+) -> tuple[Objective | None, Weighting | None, list[Finding]]:
     inputs = examples(arguments, ROWS)
     with torch.no_grad(), WithoutDropout():
         outputs = call(inputs)
@@ -28,10 +31,29 @@ def own_objective(
             except Exception:  # It takes other labels.
                 continue
             if own is not None and torch.allclose(own, value, rtol=1e-5, atol=0):
-                return Objective(losses), []
+                return Objective(losses), _weighting(model, partial(call, inputs, **labels), labels, losses[0]), []
     if "last_hidden_state" in outputs:
-        return None, []
-    return None, [Finding("dropped", "loss", f"{type(model).__name__} has none that is known here; --loss sets one")]
+        return None, None, []
+    return (
+        None,
+        None,
+        [Finding("dropped", "loss", f"{type(model).__name__} has none that is known here; --loss sets one")],
+    )
+
+
+def _weighting(model: Any, call: Callable[..., dict[str, Tensor]], labels: dict[str, Tensor], loss: Loss) -> Weighting:
+    """The Trainer passes a step's count of labels to a model that takes it, and trusts the model to divide."""
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in inspect.signature(model.forward).parameters.values())
+    if "labels" not in labels or not getattr(model, "accepts_loss_kwargs", takes_any):
+        return "mean"
+    once, twice = (call(num_items_in_batch=torch.tensor(count))["loss"] for count in (1, 2))
+    if torch.allclose(once, twice):
+        return "sum"
+    # The Trainer knows that the labels are shifted only from the name of the model's class.
+    is_known_to_shift = LOSS_MAPPING.get(getattr(model, "loss_type", "")) is LOSS_MAPPING["ForCausalLM"]
+    return "pooled_unshifted" if loss.predicts_next and not is_known_to_shift else "pooled"
 
 
 def _candidates(

@@ -70,7 +70,12 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
         return cls()
 
     def origin(self) -> Origin:
-        return Origin(FORMAT, msgspec.to_builtins(self))
+        advice = "Pass --arch hf:FOLDER, naming the folder with its config.json." * self.is_from_a_folder
+        return Origin(FORMAT, msgspec.to_builtins(self), advice)
+
+    @property
+    def is_from_a_folder(self) -> bool:
+        return self.home is not None and self.home.kind == "trainer"
 
     def taking(self, renames: Renames) -> tuple[Renames, "Dialect"]:
         """Rules may spell the wrappers that reading has stripped. Those are then not restored on the way back."""

@@ -75,7 +75,7 @@ def _advice(saved: Mapping[str, object], parameters: Parameters) -> str:
     if len(saved) > 1:
         return f"{advice}, or --select one of {listed(saved)}"
     if not parameters.orders:
-        return f"{advice}, or --arch if that is the model's order, which the file does not keep"
+        return f"{advice}. If that is the model's order, --arch gives it (hf:FOLDER, for a folder with a config.json)"
     return f"{advice}, or mark frozen layers in --arch"
 
 

@@ -77,7 +77,7 @@ def _layout(path: Path, release: str | None, dialect: Dialect) -> str:
         )
     if path.suffix.lower() == ".py":
         raise UsageError(f"{path}: that is the name of the script beside the checkpoint. End the name in .pt.")
-    if not path.suffix and dialect.home and dialect.home.kind == "trainer":
+    if not path.suffix and dialect.is_from_a_folder:
         return release or "trainer"
     return release or ("lightning" if path.suffix.lower() == ".ckpt" else "plain")
 
