@@ -17,6 +17,7 @@ SOURCES = [
     "dl4j/lenet_bn_adam/model.zip",
     "dl4j/residual_nesterovs/model.zip",
     "dl4j/loss_l2/model.zip",
+    "dl4j/loss_mcxent_weights/model.zip",
     "dl4j/half/model.zip",
     "dl4j/graph_two_inputs_two_outputs/model.zip",
     "djl/cnn_bn_momentum/model-0000.params",

@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from crossckpt.check.feeding import paired
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.network import Network
@@ -22,6 +24,9 @@ def loss_ratio(
     right = next((each for each in b.objective.losses if each.output == twins.get(left.output)), None)
     if right is None or left.kind != right.kind:
         return 1.0
+    if bool(relative_weights(left)) != bool(relative_weights(right)):
+        # One side has lost its class weights, which is a difference of its own and not one of scale.
+        left, right = (replace(each, weights=None) if relative_weights(each) else each for each in (left, right))
     shapes = _shape(a.network, left, sizes), _shape(b.network, right, None)
     # A size that neither side fixes counts as 1.
     elements = element_count(shapes[0]) or element_count(shapes[1]) or math.prod(filter(None, shapes[0]))
