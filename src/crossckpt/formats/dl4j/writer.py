@@ -31,7 +31,8 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
     findings, normalizer = list(contents.findings), b""
     if checkpoint.normalizer:
         try:
-            normalizer = normalizer_bytes(checkpoint.normalizer, checkpoint.require_network("A DL4J zip"))
+            network, like = checkpoint.require_network("A DL4J zip"), contents.headers.get(COEFFICIENTS, b"")
+            normalizer = normalizer_bytes(checkpoint.normalizer, network, like)
         except NotHandledError as error:
             findings.append(Finding("dropped", "normalizer", f"{error}, so scale the data before DL4J sees it"))
     for entry in _entries(contents, normalizer):

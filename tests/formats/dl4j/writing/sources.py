@@ -107,6 +107,27 @@ def activated(*settings, **more):
     return chain((3,), Dense(3, 6), layers.ScaleShift(3.0), Activation(*settings, **more), Dense(6, 2))
 
 
+def attending(heads, head_size, width, **more):
+    return chain(STEPS, WIDEN, layers.SelfAttention(4, heads, head_size, width, bias=False, **more), Dense(width, 2))
+
+
+def backbone(last):
+    """Vertices without parameters lie between and behind the layers that are to be frozen."""
+    return graph(
+        {"input": IMAGE},
+        {"output": "head"},
+        ("stem", MIX, "input"),
+        ("pool", Pool("max", window((2, 2), (2, 2), NO_PADS)), "stem"),
+        ("bn", STILL, "pool"),
+        ("add", layers.Elementwise("add"), "bn", "pool"),
+        ("tanh", TANH, "add"),
+        ("flat", Flatten(), "tanh"),
+        ("block", Dense(36, 4), "flat"),
+        ("last", last, "block"),
+        ("head", Dense(4, 3), "last"),
+    )
+
+
 def restarted(checkpoint):
     """The last layer's state begins afresh, as after its replacement."""
     steps = {name: count for name, count in checkpoint.optimizer.steps.items() if not name.startswith("l4")}
@@ -183,6 +204,12 @@ NETWORKS = {
         f"global_{kind}": chain(IMAGE, MIX, GlobalPool(kind), layers.ScaleShift(0.1))
         for kind in ("max", "sum", "pnorm")
     },
+    **{
+        f"pool3d_{counts}": chain(VOLUME, MIX_VOLUME, Pool("average", window((2, 3, 1), (1, 2, 1), "same"), counts))
+        for counts in (False, True)
+    },
+    "pool1d_padded": chain((5, 8), MIX_LINE, Pool("average", window((3,), (2,), ((1, 1),)))),
+    "pool1d_counting": chain((5, 8), MIX_LINE, Pool("average", window((3,), (2,), "same"), True)),
     "global_over_time": chain(STEPS, WIDEN, Permute((2, 1)), GlobalPool("average")),
     "resize": chain(
         IMAGE, MIX, layers.Crop(((1, 2), (0, 1))), layers.Upsample((2, 3)), layers.ZeroPad(((1, 0), (2, 3)))
@@ -201,7 +228,6 @@ NETWORKS = {
     "batch_norm_vector": chain((3,), Dense(3, 4, bias=False), BatchNorm(4, 1e-2, 0.3, unbiased=False, affine=False)),
     "batch_norm_steps": chain(STEPS, Dense(3, 4, bias=False), BatchNorm(4, axis=-1, unbiased=False)),
     "batch_norm_volume": chain(VOLUME, MIX_VOLUME, TANH, BatchNorm(3, unbiased=False), Flatten()),
-    "response_norm": chain(IMAGE, MIX, layers.LocalResponseNorm(3, 0.3, 0.6, 2.0)),
     "l2_normalize": chain((3,), WIDEN, layers.L2Normalize()),
     "prelu": chain((3,), WIDEN, layers.PRelu(4)),
     "prelu_single": chain((3,), WIDEN, layers.PRelu(1)),
@@ -213,8 +239,10 @@ NETWORKS = {
     "rnn": chain(STEPS, Recurrent("rnn", 3, 4, activation="relu"), Dense(4, 2), Select(1, -1)),
     "first_step": chain(STEPS, Recurrent("rnn", 3, 4, bidirectional=True), Select(1, 0)),
     "flattened_steps": chain(STEPS, Recurrent("lstm", 3, 4), Flatten(), Dense(20, 2)),
-    "attention": chain(STEPS, WIDEN, layers.SelfAttention(4, 2, 3, 6, bias=False)),
-    "attention_packed": chain(STEPS, WIDEN, layers.SelfAttention(4, 2, 2, 4, bias=False, packed=True)),
+    "layer_norm": chain((3,), WIDEN, layers.LayerNorm((4,), 0.01), Dense(4, 2)),
+    "layer_norm_steps": chain(STEPS, WIDEN, layers.LayerNorm((4,), bias=False), Dense(4, 2)),
+    "layer_norm_plain": chain((3,), WIDEN, layers.LayerNorm((4,), affine=False)),
+    "layer_norm_own": chain((3,), Dense(3, 4, bias=False), layers.LayerNorm((4,), 0.0), TANH),
     "slices": chain(STEPS, WIDEN, layers.Slice(-1, 1), layers.Slice(1, -4, -1)),
     "scale_shift": chain((3,), WIDEN, layers.ScaleShift(-0.5, 2.0)),
     **{kind: combined(layers.Elementwise(kind), count=3) for kind in ("add", "subtract", "multiply", "average", "max")},
@@ -335,5 +363,10 @@ CASES = {
     "frozen_bias": Case(MLP, rule=RAW_ADAM, frozen=("l0.bias", "l2.weight")),
     "frozen_backbone": Case(RESIDUAL, LOGITS, RAW_ADAM, frozen=("stem", "block", "bn")),
     "frozen_statistics": Case(chain(IMAGE, MIX, STILL, RELU, GlobalPool("max"), Dense(4, 2)), frozen=("l0", "l1")),
+    "response_norm": Case(chain(IMAGE, layers.LocalResponseNorm(3, 0.3, 0.6, 2.0), MIX)),
+    "attention": Case(attending(2, 3, 6), frozen=("l2",), remarks="doubles"),
+    "attention_packed": Case(attending(2, 2, 4, packed=True), frozen=("l0", "l1")),
+    "frozen_graph": Case(backbone(RELU), LOGITS, RAW_ADAM, frozen=("stem", "block", "bn")),
+    "stopped_branch": Case(backbone(layers.StopGradient()), LOGITS, frozen=("bn",)),
     "frozen_lstm": Case(LSTM, frozen=("l0",)),
 }

@@ -1,8 +1,10 @@
 """Real DL4J restores, runs and trains what is written. The expected numbers are the engine's, which runs the source."""
 
 import contextlib
+import dataclasses
 import re
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -92,6 +94,8 @@ def test_dl4j_gives_the_sources_outputs_and_next_losses(name, runs, tmp_path):
     word = case.drifts or case.remarks
     assert any(word in detail for detail in inexact) if word else not inexact
     assert (found["iteration"], found["epoch"]) == (3 + STEPS, 2)
+    if case.remarks == "doubles":
+        source = dataclasses.replace(source, optimizer=msgspec.structs.replace(source.optimizer, gradient_scale=2.0))
     # Where DL4J's score is another quantity, the engine's reading of the zip gives that quantity.
     losses, end = after_steps(source, data, STEPS)
     if any("DL4J's score" in each.detail for each in findings):

@@ -20,6 +20,7 @@ _TYPES = {
     "float16": ("HALF", 4096),
     "bfloat16": ("BFLOAT16", 2048),
 }
+_MODE, _OLD_MODES = "MIXED_DATA_TYPES", ("LONG_SHAPE", "JAVACPP", "HEAP", "DIRECT")
 _PIECE_BYTES = 1 << 20
 
 
@@ -33,12 +34,15 @@ def vector_header(count: int, dtype: DType, original: bytes = b"") -> bytes:
     return _header((count,), dtype)
 
 
-def _header(shape: tuple[int, ...], dtype: DType) -> bytes:
+def _header(shape: tuple[int, ...], dtype: DType, mode: str = _MODE) -> bytes:
     """For a vector, or a matrix of one row."""
-    (name, flag), mode = _TYPES[dtype], _text("MIXED_DATA_TYPES")
-    words = [len(shape), *shape, *[1] * len(shape), flag, 1, ord("c")]
-    shape_buffer = mode + struct.pack(">q", len(words)) + _text("LONG") + struct.pack(f">{len(words)}q", *words)
-    return shape_buffer + mode + struct.pack(">q", shape[-1]) + _text(name)
+    name, flag = _TYPES[dtype]
+    code, kind = ("q", "LONG") if mode in (_MODE, "LONG_SHAPE") else ("i", "INT")
+    words = [len(shape), *shape, *[1] * len(shape), flag * (mode == _MODE), 1, ord("c")]
+    shape_buffer = (
+        _text(mode) + struct.pack(f">{code}", len(words)) + _text(kind) + struct.pack(f">{len(words)}{code}", *words)
+    )
+    return shape_buffer + _text(mode) + struct.pack(f">{code}", shape[-1]) + _text(name)
 
 
 def element_pieces(tensors: Sequence[Tensor], dtype: DType) -> Iterator[memoryview]:
@@ -50,7 +54,9 @@ def element_pieces(tensors: Sequence[Tensor], dtype: DType) -> Iterator[memoryvi
             yield raw_bytes(words[start : start + _PIECE_BYTES // size].astype(f">u{size}"))
 
 
-def normalizer_bytes(normalizer: Normalizer, network: Network) -> bytes:
+def normalizer_bytes(normalizer: Normalizer, network: Network, like: bytes) -> bytes:
+    """`like` is the header of another array in the zip, whose release must be able to read these too."""
+    mode = next((each for each in _OLD_MODES if like.startswith(_text(each))), _MODE)
     features = [normalizer.get(each.name) for each in network.inputs]
     labels = [normalizer.get(each.name) for each in network.outputs]
     scalings = [each for each in [*features, *labels] if each]
@@ -71,7 +77,7 @@ def normalizer_bytes(normalizer: Normalizer, network: Network) -> bytes:
     statistics = (
         (each.mean, each.std) if isinstance(each, Standardize) else (each.minimum, each.maximum) for each in scalings
     )
-    vectors = b"".join(_vector(values) for pair in statistics for values in pair)
+    vectors = b"".join(_vector(values, mode) for pair in statistics for values in pair)
     return start + _text("MULTI_" * is_multiple + kind) + flag + counts + target + vectors
 
 
@@ -79,10 +85,10 @@ def _settings(scaling: Scaling) -> tuple[float, float] | None:
     return (scaling.low, scaling.high) if isinstance(scaling, MinMax) else None
 
 
-def _vector(values: Sequence[float]) -> bytes:
+def _vector(values: Sequence[float], mode: str) -> bytes:
     exact = np.array(values)
     tensor = Tensor.of(exact.astype(np.float32) if (exact.astype(np.float32) == exact).all() else exact)
-    return _header((1, tensor.size), tensor.dtype) + b"".join(element_pieces([tensor], tensor.dtype))
+    return _header((1, tensor.size), tensor.dtype, mode) + b"".join(element_pieces([tensor], tensor.dtype))
 
 
 def _text(text: str) -> bytes:

@@ -1,9 +1,8 @@
 """configuration.json for DL4J 1.0.0-M2.1: a MultiLayerNetwork for a chain of layers, and else a ComputationGraph."""
 
-from collections.abc import Iterator
-
 from crossckpt.formats.dl4j.writing import java
 from crossckpt.formats.dl4j.writing.draft import Draft, Vertex
+from crossckpt.formats.dl4j.writing.freezing import Freezer, freezers_of
 from crossckpt.formats.dl4j.writing.java import Json
 from crossckpt.formats.dl4j.writing.training import Training
 
@@ -22,14 +21,17 @@ def configuration_of(draft: Draft, outputs: list[str], training: Training, data_
         "tbpttBackLength": segment or 20, "inferenceWorkspaceMode": "ENABLED", "trainingWorkspaceMode": "ENABLED",
         "validateOutputLayerConfig": False,
     }  # fmt: skip
-    confs = {
-        vertex.name: own | {"layer": layer, "variables": _variables(vertex)}
-        for vertex, layer in _layers(vertices, training)
-    }
     names = [*inputs, *(vertex.name for vertex in vertices)]
     is_chain = [vertex.inputs for vertex in vertices] == [[name] for name in names[:-1]] and len(outputs) == 1
-    was_graph = "vertices" in checkpoint.origin.settings.get("configuration", ())
-    if is_chain and len(confs) == len(vertices) and not (checkpoint.origin.format == "dl4j" and was_graph):
+    was_graph = checkpoint.origin.format == "dl4j" and checkpoint.origin.settings.get("vertex_order")
+    is_graph = bool(was_graph) or not is_chain or not all(vertex.layer for vertex in vertices)
+    freezers = freezers_of(draft, outputs, training, is_graph=is_graph)
+    confs = {
+        vertex.name: own | {"layer": _layer(vertex, training, freezers), "variables": _variables(vertex)}
+        for vertex in vertices
+        if vertex.layer
+    }
+    if not is_graph:
         preprocessors = {str(index): each.preprocessor for index, each in enumerate(vertices) if each.preprocessor}
         return root | {"confs": list(confs.values()), "inputPreProcessors": preprocessors}
     return root | {
@@ -39,7 +41,7 @@ def configuration_of(draft: Draft, outputs: list[str], training: Training, data_
         "topologicalOrder": list(range(len(names))),
         "topologicalOrderStr": names,
         "vertexInputs": {vertex.name: vertex.inputs for vertex in vertices},
-        "vertices": {vertex.name: _vertex(vertex, confs.get(vertex.name)) for vertex in vertices},
+        "vertices": {vertex.name: _vertex(vertex, confs.get(vertex.name), freezers) for vertex in vertices},
     }
 
 
@@ -55,31 +57,21 @@ def _variables(vertex: Vertex) -> list[str]:
     return [keys[role] for role in vertex.bindings] if vertex.kind == "BatchNormalization" else []
 
 
-def _vertex(vertex: Vertex, conf: Json | None) -> Json:
+def _vertex(vertex: Vertex, conf: Json | None, freezers: dict[str, Freezer]) -> Json:
     if conf:
         return java.vertex("LayerVertex", layerConf=conf, preProcessor=vertex.preprocessor, outputVertex=False)
-    return vertex.other or java.vertex("PreprocessorVertex", preProcessor=vertex.preprocessor)
+    plain = vertex.other or java.vertex("PreprocessorVertex", preProcessor=vertex.preprocessor)
+    return java.vertex("FrozenVertex", underlying=plain) if vertex.name in freezers else plain
 
 
-def _layers(vertices: list[Vertex], training: Training) -> Iterator[tuple[Vertex, Json]]:
-    # The vertices that a gradient must pass back through. A batch norm moves its statistics in the backward pass.
-    needs_gradient: set[str] = set()
-    for vertex in vertices:
-        passes_back = not needs_gradient.isdisjoint(vertex.inputs) and not vertex.stops_gradient
-        is_unused = bool(vertex.bindings) and not training.trains(vertex)
-        is_frozen = vertex.freezing == "always" or (vertex.freezing == "unused" and is_unused)
-        if passes_back or (vertex.bindings and not is_frozen):
-            needs_gradient.add(vertex.name)
-        if vertex.layer is None:
-            continue
-        named = {"layerName": vertex.name}
-        layer = vertex.layer | named | (training.settings(vertex) if vertex.bindings else {})
-        if vertex.kind == "SelfAttentionLayer" and vertex.bindings:
-            layer["updater"] = layer.pop("iupdater")
-        for wrap in vertex.wrappers:
-            layer = wrap(layer) | named
-        if is_frozen and passes_back:
-            layer = java.layer("misc.FrozenLayerWithBackprop", underlying=layer, **named)
-        elif is_frozen:
-            layer = java.layer("misc.FrozenLayer", layer=layer, **named)
-        yield vertex, layer
+def _layer(vertex: Vertex, training: Training, freezers: dict[str, Freezer]) -> Json:
+    assert vertex.layer
+    named = {"layerName": vertex.name}
+    layer = vertex.layer | named | (training.settings(vertex) if vertex.bindings else {})
+    if vertex.kind == "SelfAttentionLayer" and vertex.bindings:
+        layer["updater"] = layer.pop("iupdater")
+    for wrap in vertex.wrappers:
+        layer = wrap(layer) | named
+    if freezer := freezers.get(vertex.name):
+        return java.layer(f"misc.{freezer}", **{"layer" if freezer == "FrozenLayer" else "underlying": layer}, **named)
+    return layer

@@ -10,6 +10,7 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Network, Node
 from crossckpt.core.shapes import Shape, known, position
+from crossckpt.core.tensor import Tensor
 from crossckpt.formats.dl4j.conf import NotHandledError
 from crossckpt.formats.dl4j.writing import java
 from crossckpt.formats.dl4j.writing.java import Json
@@ -18,20 +19,25 @@ from crossckpt.formats.dl4j.writing.java import Json
 # is an axis of size 1 that only DL4J has.
 Axes = tuple[int, ...]
 EXTRA = 0
+_PREPROCESSORS = "org.deeplearning4j.preprocessors"
 
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """What fills a DL4J parameter: the sum of `sources`, or zeros. It takes only `rows` of them and their slots."""
+    """What fills a DL4J parameter: the sum of `sources`, or else `constant` or zeros.
+
+    rows: the part of the sources, and of their slots, that it takes.
+    """
 
     sources: tuple[str, ...]
     treatment: Literal["weight", "bias", "norm", "statistic"]
     rows: slice | None = None
+    constant: Tensor | None = None
 
 
 @dataclass(eq=False)
 class Vertex:
-    """A `layer`, another kind of vertex, or only a preprocessor. `bindings` is by the role that the reader gives.
+    """A `layer`, another kind of vertex, or only a preprocessor. `bindings` is by the reader's role, or DL4J's key.
 
     wrappers: what goes around the layer, from the inside out.
     sequence_order: "NCW" or "NWC", for a layer that takes either.
@@ -110,6 +116,16 @@ class Draft:
         """Those whose size is not 1."""
         return tuple(axis for axis in axes if axis != EXTRA and self.free_shapes[name][axis - 1] != 1)
 
+    def vertex_named(self, name: str) -> Vertex | None:
+        return next((each for each in self.vertices if each.name == name), None)
+
+    def is_only_reader(self, node: Node) -> bool:
+        """Whether the node's first input is a vertex's own result, which nothing else reads."""
+        source, network = node.inputs[0], self.network
+        readers = [each for each in network.nodes if source in each.inputs]
+        aliases = [name for name, value in self.values.items() if value.vertex == self.values[source].vertex]
+        return readers == [node] and aliases == [source] and all(each.node != source for each in network.outputs)
+
     def add(self, vertex: Vertex) -> str:
         vertex.name = self._names.claim(vertex.name)
         self.vertices.append(vertex)
@@ -141,7 +157,7 @@ class Draft:
     def swap(self, name: str, source: str, rank: int, first: int, second: int) -> str:
         """DL4J's backward pass repeats a permutation where it should invert it, so only swaps are sound."""
         indices = [{first: second, second: first}.get(axis, axis) for axis in range(rank + 1)]
-        settings = {"@class": "org.deeplearning4j.preprocessors.PermutePreprocessor", "permutationIndices": indices}
+        settings = {"@class": f"{_PREPROCESSORS}.PermutePreprocessor", "permutationIndices": indices}
         return self.preprocess(name, source, settings)
 
     def reshape(self, name: str, source: str, before: Shape, after: Shape) -> str:
@@ -154,6 +170,9 @@ class Draft:
             raise NotHandledError("a change of shape where a size is free (--input-shape fixes it)")
         if len(before) == 1 and len(after) == 3:
             return self.preprocess(name, source, _image("FeedForwardToCnn", sizes))
+        if start := known(before):
+            shapes = {"inputShape": list(start), "targetShape": list(sizes), "hasMiniBatchDimension": False}
+            return self.preprocess(name, source, {"@class": f"{_PREPROCESSORS}.ReshapePreprocessor", **shapes})
         return self.other(name, [source], "ReshapeVertex", reshapeOrder="c", newShape=[-1, *sizes])
 
     def as_image(self, name: str, source: str, shape: Shape) -> str:

@@ -1,4 +1,4 @@
-"""Layers that work along the features: dense, embedding, normalizations, softmax, PReLU and dropout."""
+"""Layers that work along the features: dense, embedding, softmax, PReLU and dropout."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,8 @@ from crossckpt.core.network import Node
 from crossckpt.core.shapes import element_count
 from crossckpt.formats.dl4j.conf import NotHandledError
 from crossckpt.formats.dl4j.writing import java
-from crossckpt.formats.dl4j.writing.draft import Axes, Binding, Draft, Value, Vertex, bind
+from crossckpt.formats.dl4j.writing.draft import Axes, Draft, Value, Vertex, bind
+from crossckpt.formats.dl4j.writing.java import Json
 from crossckpt.formats.dl4j.writing.spatial import window_settings
 
 
@@ -58,52 +59,14 @@ def embedding(draft: Draft, node: Node, layer: core.Embedding) -> Value:
     return Value(draft.layer(node.name, draft.held(source, steps), conf, bind(node)), (features, *steps))
 
 
-def batch_norm(draft: Draft, node: Node, layer: core.BatchNorm) -> Value:
-    is_trained = any(node.tensors.get(role) in draft.checkpoint.trainable for role in ("weight", "bias"))
-    is_still = layer.frozen_statistics and not is_trained
-    if layer.frozen_statistics and is_trained:
-        detail = "DL4J cannot train a batch norm on frozen statistics, so it normalizes by each batch and moves them"
-        draft.notes.approximate(node.name, detail)
-    elif layer.unbiased and layer.momentum and not is_still:
-        detail = (
-            "DL4J puts the biased batch variance into the running one, the source the unbiased; losses are the same"
-        )
-        draft.notes.approximate(node.name, detail)
-    conf = java.base_layer(
-        "BatchNormalization", nin=layer.channels, nout=layer.channels, eps=layer.epsilon, minibatch=True,
-        decay=round(1 - layer.momentum, 15), gamma=1.0, beta=0.0, lockGammaBeta=not layer.affine,
-        useLogStd=layer.variance_form == "log10_std", cnn2DFormat="NCHW", cudnnAllowFallback=True,
-    )  # fmt: skip
-    bindings = {
-        role: Binding((name,), "statistic" if role.startswith("running") else "norm")
-        for role, name in node.tensors.items()
-        if role != "num_batches_tracked"
-    }
-
-    def add(source: str) -> str:
-        return draft.add(
-            Vertex(node.name, [source], conf, bindings=bindings, freezing="always" if is_still else "never")
-        )
-
-    source = node.inputs[0]
-    axes = draft.axis_first(source, layer.axis)
-    if len(axes) <= 2:
-        return _along(draft, node, layer.axis, add)
-    held, shape = draft.held(source, axes), draft.sizes(source, axes)
-    if len(axes) == 3:
-        return Value(add(held), axes)
-    normalized = add(draft.as_image(f"{node.name}_image", held, shape))
-    return Value(draft.reshape(f"{node.name}_volume", normalized, (None,) * 3, shape), axes)
-
-
 def softmax(draft: Draft, node: Node, layer: core.Softmax) -> Value:
     if layer.log:
         raise NotHandledError("a log-softmax that does not end the network")
     conf = java.layer("ActivationLayer", activationFn=java.SOFTMAX)
-    return _along(draft, node, layer.axis, lambda source: draft.layer(node.name, source, conf))
+    return along_features(draft, node, layer.axis, lambda source: draft.layer(node.name, source, conf))
 
 
-def _along(draft: Draft, node: Node, axis: int, add: Callable[[str], str]) -> Value:
+def along_features(draft: Draft, node: Node, axis: int, add: Callable[[str], str]) -> Value:
     """Applies a layer for vectors along one axis. A sequence's steps become rows of the batch meanwhile."""
     source = node.inputs[0]
     first, *others = draft.axis_first(source, axis)
@@ -116,24 +79,6 @@ def _along(draft: Draft, node: Node, axis: int, add: Callable[[str], str]) -> Va
     rows = draft.preprocess(f"{node.name}_rows", held, java.preprocessor("RnnToFeedForward", rnnDataFormat="NCW"))
     back = java.preprocessor("FeedForwardToRnn", rnnDataFormat="NCW")
     return Value(draft.preprocess(f"{node.name}_steps", add(rows), back), axes)
-
-
-def local_response_norm(draft: Draft, node: Node, layer: core.LocalResponseNorm) -> Value:
-    if layer.size % 2 == 0 or len(draft.shapes[node.name]) != 3:
-        raise NotHandledError("local response normalization with an even size, or not over images")
-    alpha = layer.alpha / layer.size if layer.averages else layer.alpha
-    conf = java.layer(
-        "LocalResponseNormalization", n=layer.size, k=layer.k, alpha=alpha, beta=layer.beta, dataFormat="NCHW"
-    )
-    return draft.made(node, draft.layer(node.name, draft.held(node.inputs[0]), conf))
-
-
-def l2_normalize(draft: Draft, node: Node, layer: core.L2Normalize) -> Value:
-    source = node.inputs[0]
-    value, over = draft.values[source], {draft.axis(source, axis) for axis in layer.axes}
-    if over and not over.issuperset(draft.long_axes(source, value.axes)):
-        raise NotHandledError("L2 normalization over only some axes")
-    return Value(draft.other(node.name, [value.vertex], "L2NormalizeVertex", eps=layer.epsilon), value.axes)
 
 
 def prelu(draft: Draft, node: Node, layer: core.PRelu) -> Value:
@@ -150,13 +95,19 @@ def prelu(draft: Draft, node: Node, layer: core.PRelu) -> Value:
     negative = draft.other(f"{node.name}_negative", [held, positive], "ElementWiseVertex", op="Subtract")
     cells = element_count(sizes)
     image = sizes if len(sizes) == 3 and sizes[0] == count else (count, cells and cells // count, 1)
-    one_cell = window_settings(core.Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0))))
-    conf = java.base_layer(
-        "DepthwiseConvolution2D", nin=count, nout=count, depthMultiplier=1, hasBias=False, **one_cell
-    )
-    scaled = draft.layer(node.name, draft.reshape(f"{node.name}_image", negative, sizes, image), conf, bind(node))
+    as_image = draft.reshape(f"{node.name}_image", negative, sizes, image)
+    scaled = draft.layer(node.name, as_image, channel_scaling(count, has_bias=False), bind(node))
     parts = [positive, draft.reshape(f"{node.name}_back", scaled, image, sizes)]
     return Value(draft.other(f"{node.name}_sum", parts, "ElementWiseVertex", op="Add"), axes)
+
+
+def channel_scaling(channels: int, *, has_bias: bool) -> Json:
+    """A layer that multiplies each channel of an image by a weight. DL4J cannot train a depthwise one of 1 channel."""
+    one_cell = window_settings(core.Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0))))
+    if channels == 1:
+        return java.base_layer("ConvolutionLayer", nin=1, nout=1, hasBias=has_bias, **one_cell)
+    sizes = {"nin": channels, "nout": channels, "depthMultiplier": 1}
+    return java.base_layer("DepthwiseConvolution2D", hasBias=has_bias, **sizes, **one_cell)
 
 
 def dropout(draft: Draft, node: Node, layer: core.Dropout) -> Value:

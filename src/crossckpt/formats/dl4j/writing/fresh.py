@@ -35,7 +35,7 @@ def fresh_contents(checkpoint: Checkpoint, path: Path) -> Contents:
     # The reader says where each parameter lies, so that no layout is declared twice.
     parsed = parse(configuration, f"{path}: DL4J's form of this network")
     bindings = {
-        name: vertex.bindings[stored.role]
+        name: vertex.bindings.get(stored.key) or vertex.bindings[stored.role]
         for unit, vertex in zip(parsed.units, draft.vertices, strict=True)
         for name, stored in unit.tensors.items()
     }
@@ -127,7 +127,8 @@ def _penalties(objective: Objective | None, network: Network) -> Counter[tuple[s
 
 
 def _coefficient(checkpoint: Checkpoint, place: Slice, binding: Binding, dtype: DType) -> Tensor:
-    return _combined([checkpoint.tensors[name] for name in binding.sources], 1.0, 0.0, place, binding, dtype)
+    terms = [binding.constant] if binding.constant else [checkpoint.tensors[name] for name in binding.sources]
+    return _combined(terms, 1.0, 0.0, place, binding, dtype)
 
 
 def _slot(checkpoint: Checkpoint, training: Training, place: Slice, binding: Binding, dtype: DType) -> Tensor:

@@ -211,6 +211,9 @@ def _loss_function(draft: Draft, head: Head, loss: Loss, factor: float, width: i
         if width is None:
             raise NotHandledError("a scaled loss on an output of free width")
         weights = [factor * each for each in loss.weights or [1.0] * width]
+    # The core does not say how labels are fed, so a run from DL4J goes on taking class indices if it did.
+    if kind == "LossMCXENT" and "LossSparseMCXENT" in str(draft.checkpoint.origin.settings.get("configuration")):
+        kind = "LossSparseMCXENT"
     function = _function(kind, weights)
     if loss.kind == "cross_entropy":
         function["softmaxClipEps"] = loss.probability_floor or _SOFTMAX_FLOOR

@@ -4,6 +4,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
+_ATTENTION_WEIGHTS = ("Wq", "Wk", "Wv", "Wo")
 _CONF = "org.deeplearning4j.nn.conf"
 
 
@@ -51,13 +52,15 @@ def kind_of(conf: Json | None) -> str:
 def in_loading_order(value: Any, key: str = "") -> Any:
     """DL4J's setters run in the order of the keys, and some pass their value on to what must be there already.
 
-    Sorted keys are its own order, but a graph's vertices are numbered by theirs.
+    Sorted keys are its own order, except where the order of the keys is that of the parameters.
     """
     if isinstance(value, list):
         return [in_loading_order(each) for each in value]
     if not isinstance(value, dict) or key == "values":
         return value
-    keys = list(value) if key in ("vertices", "weightParams") else sorted(value)
+    keys = list(value) if key == "vertices" else sorted(value)
+    if key == "weightParams" and set(keys) == set(_ATTENTION_WEIGHTS):
+        keys = list(_ATTENTION_WEIGHTS)
     return {each: in_loading_order(value[each], each) for each in keys}
 
 

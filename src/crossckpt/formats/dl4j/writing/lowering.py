@@ -6,12 +6,12 @@ from typing import Any
 from crossckpt.core import layers as core
 from crossckpt.core.network import Node
 from crossckpt.formats.dl4j.conf import NotHandledError
-from crossckpt.formats.dl4j.writing import activations, features, sequences, spatial, structure
+from crossckpt.formats.dl4j.writing import activations, features, normalizations, sequences, spatial, structure
 from crossckpt.formats.dl4j.writing.draft import Draft, Value
 
 LAYERS: dict[type, Callable[[Draft, Node, Any], Value]] = {
     core.Activation: activations.activation,
-    core.BatchNorm: features.batch_norm,
+    core.BatchNorm: normalizations.batch_norm,
     core.Concat: structure.concat,
     core.Conv: spatial.convolution,
     core.ConvTranspose: spatial.transposed_convolution,
@@ -22,8 +22,11 @@ LAYERS: dict[type, Callable[[Draft, Node, Any], Value]] = {
     core.Embedding: features.embedding,
     core.Flatten: structure.reshape,
     core.GlobalPool: spatial.global_pool,
-    core.L2Normalize: features.l2_normalize,
-    core.LocalResponseNorm: features.local_response_norm,
+    core.L2Normalize: normalizations.l2_normalize,
+    core.LastStep: sequences.last_step,
+    core.LayerNorm: normalizations.layer_norm,
+    core.MaskOf: sequences.mask_of,
+    core.LocalResponseNorm: normalizations.local_response_norm,
     core.Permute: structure.permute,
     core.Pool: spatial.pool,
     core.PRelu: features.prelu,

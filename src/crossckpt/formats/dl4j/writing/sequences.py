@@ -15,8 +15,9 @@ _TIME, _FEATURES = 1, 2
 def recurrent(draft: Draft, node: Node, layer: core.Recurrent) -> Value:
     if layer.cell == "gru":
         raise NotHandledError("a GRU")
-    if layer.masked:
-        raise NotHandledError("a masked recurrent layer")
+    masking = _own_mask(draft, node) if layer.masked else None
+    if masking and layer.depth > 1:
+        raise NotHandledError("a mask on stacked recurrent layers")
     source = node.inputs[0]
     axes = (_FEATURES, _TIME) if draft.values[source].axes == (_FEATURES, _TIME) else (_TIME, _FEATURES)
     order, last = sequence_order(axes, _FEATURES), draft.held(source, axes)
@@ -33,8 +34,37 @@ def recurrent(draft: Draft, node: Node, layer: core.Recurrent) -> Value:
             vertex.wrappers.append(
                 lambda inner: java.layer("recurrent.Bidirectional", fwd=inner, bwd=inner, mode="CONCAT")
             )
+        if masking:
+            vertex.wrappers.append(
+                lambda inner: java.layer("util.MaskZeroLayer", underlying=inner, maskingValue=masking.value)
+            )
         last = draft.add(vertex)
     return Value(last, axes)
+
+
+def mask_of(draft: Draft, node: Node, layer: core.MaskOf) -> Value:
+    """DL4J has a mask only inside a MaskZeroLayer, which the recurrent layer that reads this one becomes."""
+    readers = [each for each in draft.network.nodes if node.name in each.inputs]
+    if not readers or any(each.inputs[0] == node.name for each in readers):
+        raise NotHandledError("a mask that is used as data")
+    return draft.made(node, node.name)
+
+
+def _own_mask(draft: Draft, node: Node) -> core.MaskOf:
+    mask = draft.nodes.get(node.inputs[1])
+    if not (mask and isinstance(mask.layer, core.MaskOf) and mask.inputs == node.inputs[:1]):
+        raise NotHandledError("a mask that does not come from the recurrent layer's own input")
+    return mask.layer
+
+
+def last_step(draft: Draft, node: Node, layer: core.LastStep) -> Value:
+    before, vertex = draft.nodes.get(node.inputs[0]), draft.vertex_named(draft.values[node.inputs[0]].vertex)
+    has_same_mask = before is not None and before.inputs[1:] == node.inputs[1:]
+    if not (vertex and vertex.is_recurrent and has_same_mask and draft.is_only_reader(node)):
+        raise NotHandledError("a last unmasked step that does not directly follow the masked recurrent layer")
+    vertex.wrappers.append(lambda inner: java.layer("recurrent.LastTimeStep", underlying=inner))
+    vertex.sequence_order = ""
+    return draft.made(node, vertex.name)
 
 
 def _function(draft: Draft, node: Node, activation: core.Activation) -> Json:

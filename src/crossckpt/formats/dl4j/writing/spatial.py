@@ -91,11 +91,17 @@ def pool(draft: Draft, node: Node, layer: core.Pool) -> Value:
     after_relu = before is not None and before.layer == core.Activation("relu")
     zeros_are_neutral = {"max": after_relu, "average": layer.count_padding, "pnorm": True}[layer.kind]
     source, window = _padded(draft, node, layer.window, with_zeros=zeros_are_neutral)
+    if rank == 3 and layer.kind == "average" and layer.count_padding:
+        # DL4J's 3-D average never counts its own padding.
+        pads = window.pads(draft.free_shapes[node.inputs[0]][1:])
+        if pads is None:
+            raise NotHandledError("a 3-D average that counts same padding, on an input of free size")
+        source, window = _zero_pad(draft, f"{node.name}_pad", source, pads), replace(window, padding=((0, 0),) * 3)
     settings = window_settings(window) | {"poolingType": _POOLING_TYPES[layer.kind]}
     if rank < 3:
         settings |= {"avgPoolIncludePadInDivisor": layer.count_padding, "pnorm": _power(layer), "eps": 1e-8}
-    elif layer.kind == "pnorm" or (layer.kind == "average" and not layer.count_padding and _has_padding(window)):
-        raise NotHandledError("3-D pooling by p-norm, or by an average that leaves out the padding")
+    elif layer.kind == "pnorm":
+        raise NotHandledError("3-D pooling by p-norm")
     kind = ["Subsampling1DLayer", "SubsamplingLayer", "Subsampling3DLayer"][rank - 1]
     return draft.made(node, draft.layer(node.name, source, java.layer(kind, **settings)))
 
@@ -165,10 +171,6 @@ def _gives_as_much(even: Window, draft: Draft, node: Node) -> bool:
         return even.output_sizes(draft.free_shapes[node.inputs[0]][1:]) == draft.free_shapes[node.name][1:]
     except ShapeError:
         return False
-
-
-def _has_padding(window: Window) -> bool:
-    return window.padding == "same" or any(itertools.chain(*window.padding))
 
 
 def _power(layer: core.Pool | core.GlobalPool) -> int:

@@ -56,7 +56,7 @@ def select(draft: Draft, node: Node, layer: core.Select) -> Value:
 
 def _recurs_along(draft: Draft, value: Value, axis: int) -> bool:
     """Whether the value comes straight from a recurrent layer with this time axis, which a wrapper can shorten."""
-    vertex = next((each for each in draft.vertices if each.name == value.vertex), None)
+    vertex = draft.vertex_named(value.vertex)
     return (
         vertex is not None
         and vertex.is_recurrent

@@ -62,7 +62,7 @@ def _absorbs(before: Vertex, vertex: Vertex, draft: Draft) -> bool:
     if vertex.kind == "ActivationLayer" and before.kind in _ACTIVATING and is_linear:
         before.layer["activationFn"] = function
         return True
-    if vertex.kind not in ("LossLayer", "RnnLossLayer") or before.kind != "DenseLayer":
+    if vertex.kind not in ("LossLayer", "RnnLossLayer") or before.kind != "DenseLayer" or "g" in before.bindings:
         return False
     is_aligned = before.sequence_order == vertex.layer.get("rnnDataFormat", "")
     keeps_name = not draft.output_names or before.name.rpartition("_")[0] == vertex.name

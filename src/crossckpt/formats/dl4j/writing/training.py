@@ -156,19 +156,33 @@ class Training:
             mode, limit = "ClipElementWiseAbsoluteValue", clip.high
             is_exact = all(isinstance(each, ClipValue) and (each.low, each.high) == (-limit, limit) for each in clips)
         elif clip:
-            is_single = len(clip.parameters) == 1 and len(names) > 1
-            scope, limit = "PerParamType" if is_single else "PerLayer", getattr(clip, "limit", 1.0)
-            mode = ("ClipL2" if isinstance(clip, ClipNorm) else "RenormalizeL2") + scope
-            whole = all(binding.rows is None for binding in learned) and len(names) == len(learned)
-            is_exact = whole and all(
+            limit, covered = (
+                getattr(clip, "limit", 1.0),
+                {frozenset(each.parameters) & self._trainable for each in clips if each},
+            )
+            is_apart = len(covered) > 1 and all(each <= {*names} for each in covered)
+            mode = ("ClipL2" if isinstance(clip, ClipNorm) else "RenormalizeL2") + (
+                "PerParamType" if is_apart else "PerLayer"
+            )
+            is_whole = all(binding.rows is None for binding in learned) and len(names) == len(learned)
+            is_exact = is_whole and covered == (_by_parameter(vertex) if is_apart else {frozenset(names)})
+            is_exact &= all(
                 type(each) is type(clip)
-                and {*getattr(each, "parameters", ())} & self._trainable == ({name} if is_single else {*names})
                 and getattr(each, "limit", 1.0) == limit
                 and getattr(each, "epsilon", 0.0) <= 1e-5 * limit
-                for name, each in zip(names, clips, strict=True)
+                for each in clips
             )
             is_exact &= isinstance(clip, ClipNorm) or math.isclose(self._gradient_factor, 1)
         if not is_exact:
             detail = "DL4J clips each layer's gradients by themselves and by one threshold, which the source does not"
             self._notes.approximate("clipping", detail)
         return {"gradientNormalization": mode, "gradientNormalizationThreshold": limit / self._gradient_factor}
+
+
+def _by_parameter(vertex: Vertex) -> set[frozenset[str]]:
+    """The source's tensors in each of DL4J's parameters. Peepholes are part of the recurrent weights."""
+    members: dict[str, set[str]] = {}
+    for role, binding in vertex.bindings.items():
+        if binding.treatment != "statistic":
+            members.setdefault(role.replace("peephole", "hh"), set()).update(binding.sources)
+    return set(map(frozenset, members.values()))

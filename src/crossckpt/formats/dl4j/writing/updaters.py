@@ -115,8 +115,9 @@ def _adam(
         )
     if isinstance(rule, core.AdaMax) and rule.epsilon > 1e-30:
         updater.notes.append("DL4J's AdaMax uses no epsilon, which matters for gradients about as small as that")
-    if isinstance(rule, core.AdaBelief) and setting.gradient_factor != 1:
-        updater.notes.append("AdaBelief uses epsilon twice, and only one use can follow the scale of the gradients")
+    if isinstance(rule, core.AdaBelief):
+        kind = "Adam"
+        updater.notes.append("DL4J 1.0.0-M2.1 throws when it sets up AdaBelief, so Adam takes over the moments")
     updater.conf = _conf(kind, beta1=rule.beta1, beta2=rule.beta2, epsilon=epsilon)
 
     def weight(t: int, *, is_source: bool) -> float:
