@@ -82,7 +82,7 @@ class TwoHeads(nn.Module):
         self.mix, self.teacher, self.left, self.right = nn.Bilinear(4, 3, 5), *(nn.Linear(5, n) for n in (5, 2, 3))
 
     def forward(self, a, b):
-        x = torch.cos(torch.einsum("bi,oij,bj->bo", a, self.mix.weight, b) + self.mix.bias)
+        x = torch.cos(self.mix(a, b))
         with torch.no_grad():
             gate = self.teacher(x)
         return {"left": self.left(x * gate), "right": self.right(x + x.detach()).sigmoid()}
@@ -122,7 +122,9 @@ def _averaged(m, x):
 def _packed(m, x):
     lengths = (x[:, :, 0] > 0).sum(1).clamp(min=1)
     packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
-    return m.rnn(packed)[1].transpose(0, 1)
+    sequence, final = m.rnn(packed)
+    last = final[1] if isinstance(final, tuple) else final
+    return nn.utils.rnn.pad_packed_sequence(sequence, True, 0.5)[0] + last.sum((0, 2))[:, None, None]
 
 
 def _activations(x):
@@ -131,12 +133,13 @@ def _activations(x):
         F.logsigmoid, F.tanhshrink, F.glu, torch.tan, torch.abs, torch.sigmoid, lambda x: F.gelu(x, approximate="tanh"),
         lambda x: x.clamp(min=0.1), lambda x: torch.maximum(x, x.flip(1)), lambda x: x.exp().reciprocal(),
         lambda x: x.exp() ** 1.5 + 2**x + x**3, lambda x: x.round() + x.sign(), lambda x: x.exp().rsqrt(),
+        torch.atan, lambda x: x.tanh().asin() * x.tanh().acos(), torch.expm1, lambda x: x % 0.3 + x.fmod(0.4),
     ]  # fmt: skip
     return torch.cat([each(x * 0.7) for each in functions], -1)
 
 
 def _reductions(x):
-    values = [x.amax(1), x.min(1).values, x.logsumexp(1), x.norm(dim=1), x.norm(1, 1), x.var(1), x.std(1), x.sum(1)]
+    values = [x.amax(1), x.min(1).values, x.logsumexp(1), x.norm(dim=1), x.norm(1, 1), x.var(1), x.prod(1), x.sum(1)]
     return torch.cat([*values, x.cumsum(1)[:, 2], x.log_softmax(1)[:, 0], F.normalize(x, dim=1)[:, 1], x @ x[0, 0]], 1)
 
 
@@ -169,6 +172,10 @@ EXPORTABLE = {
     "reversed gradient": after_linear(lambda x: _Reversed.apply(x, 0.3) * x.sin()),
     "loop": lambda: Wrapped((5, 3), _looped, cell=nn.GRUCell(3, 4)),
     "own buffer": lambda: Wrapped((3,), _averaged, fc=nn.Linear(3, 4), center=torch.randn(4)),
+    "bag": lambda: Wrapped((4,), lambda m, x: m.bag(x), bag=nn.EmbeddingBag(9, 3)),
+    "packed lstm": lambda: Wrapped((6, 3), _packed, rnn=nn.LSTM(3, 4, 2, bidirectional=True)),
+    "packed gru": lambda: Wrapped((6, 3), _packed, rnn=nn.GRU(3, 4, bias=False)),
+    "noise": after_linear(lambda x: torch.distributions.Normal(x, x.exp()).rsample() + torch.rand(x.size(0), 1, 1)),
     "activations": after_linear(_activations),
     "reductions": after_linear(_reductions),
     "selections": after_linear(_selections),
@@ -197,7 +204,10 @@ EXPORTABLE = {
         nn.Conv1d(4, 6, 2, groups=2, padding="same"), nn.MaxPool1d(2), nn.BatchNorm1d(6), shape=(3, 9)
     ),
     "weight norms": lambda: Wrapped(
-        (4,), lambda m, x: m.b(m.a(x)), a=nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), b=nn.Linear(3, 2)
+        (4,),
+        lambda m, x: m.b(m.a(x)),
+        a=nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)),
+        b=nn.utils.spectral_norm(nn.Linear(3, 2)),
     ),
 }
 
@@ -222,9 +232,9 @@ REFUSED = {
     "at line .* of batchnorm.py": after_conv(nn.BatchNorm2d(4, momentum=None)),
     "Python's random state": after_linear(lambda x: x * (random.random() < 2)),
     "changes calls": lambda: Wrapped((3,), _counting, fc=nn.Linear(3, 2), calls=0),
-    "packs its sequences": lambda: Wrapped((6, 3), _packed, rnn=nn.GRU(3, 4, bidirectional=True)),
+    "draws random|exporter fails": after_linear(lambda x: x * torch.bernoulli(x.sigmoid())),
     "gradient of fc": after_linear(lambda x: _Flipped.apply(x)),
-    "Atan has no gradient": after_linear(torch.atan),
+    "ScatterElements has no gradient": after_linear(lambda x: x.scatter_add(1, torch.zeros_like(x).long(), x)),
     "batch on axis 0": after_linear(torch.sum),
     "exporter fails": after_linear(lambda x: torch.fft.rfft(x).abs()),
     "max_norm|changes table.weight": lambda: Wrapped(

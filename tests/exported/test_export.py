@@ -34,7 +34,7 @@ def test_outputs_and_gradients_agree_with_autograd(name):
     assert network.tensors_trained_by(each.name for each in network.outputs)
     if name in ("language", "lstm", "gru", "rnn", "causal attention"):
         assert all(each.shape[0] is None for each in network.inputs)
-    assert network.exported[0].drops == (name in ("language", "lstm", "causal attention", "norms and pads"))
+    assert network.exported[0].drops == (name in ("language", "lstm", "causal attention", "norms and pads", "noise"))
 
 
 @pytest.mark.parametrize("message", modules.REFUSED)
@@ -99,6 +99,23 @@ def test_dropout_takes_our_masks_where_pytorch_draws_its_own(monkeypatch):
     monkeypatch.setattr(F, "dropout", replay)
     assert relative_error(found.outputs["output"], subject.module.train()(torch.from_numpy(x)).detach()) < 1e-5
     assert not drawn
+
+
+def test_noise_is_standard_normal():
+    subject, architecture = export(modules.after_linear(lambda x: x * 0 + torch.randn_like(x), (100, 50)))
+    rng = np.random.default_rng(0)
+
+    def draw(mask):
+        return ((rng.random(mask.shape) > mask.rate) / (1 - mask.rate)).astype("float32")
+
+    noise = step(subject, architecture.network, np.ones((8, 100, 50), "float32"), draw).outputs["output"]
+    expected = [-2.326, -1.282, 0, 0.524, 2.326]
+    assert np.allclose(np.quantile(noise, [0.01, 0.1, 0.5, 0.7, 0.99]), expected, atol=0.06)
+    assert [each.kind for each in architecture.findings] == ["dropped", "approximated"]
+
+
+def test_unpacking_with_no_length_is_reported():
+    assert [each.subject for each in export(modules.EXPORTABLE["packed gru"])[1].findings] == ["pad_packed_sequence"]
 
 
 def test_equal_modules_give_equal_graphs():

@@ -161,12 +161,19 @@ def test_conv_and_batch_norm_train_as_in_pytorch_with_no_list_of_parameters(stay
         assert relative_error(tensor.numpy(), model.state_dict()[name]) < limit
 
 
+def test_a_graph_of_a_fixed_batch_takes_another_where_only_a_reshape_holds_it(tmp_path):
+    model = Wrapped((), lambda m, x: m.fc(x.view(1, 6)).sin(), fc=nn.Linear(6, 2))
+    checkpoint, x = crossckpt.load(exported(model, torch.ones(1, 2, 3), tmp_path / "m.onnx", ())), floats(5, 2, 3)
+    assert [each.subject for each in checkpoint.findings] == ["parameters"]
+    assert relative_error(outputs(checkpoint, x), model.fc(torch.from_numpy(x).flatten(1)).sin().detach()) < 1e-5
+
+
 def test_a_graph_is_refused_by_targets_that_need_layers(cli, tmp_path):
-    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Atan", ["h"], ["y"], "bend")]
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Hardmax", ["h"], ["y"], "bend")]
     source, x = written(tmp_path / "m.onnx", nodes, [3], [2], w=floats(3, 2)), floats(4, 3)
     outcome = cli("convert", source, tmp_path / "m.zip")
     assert outcome.code == 4
-    assert "bend (Atan)" in outcome.stderr
+    assert "bend (Hardmax)" in outcome.stderr
     assert cli("convert", source, tmp_path / "a.crossckpt").code == 0
     assert (
         relative_error(onnx_outputs(tmp_path / "a.crossckpt/model.onnx", x)["y"], onnx_outputs(source, x)["y"]) < 1e-6
@@ -174,7 +181,7 @@ def test_a_graph_is_refused_by_targets_that_need_layers(cli, tmp_path):
     np.savez(tmp_path / "d.npz", x=x, y=floats(4, 2))
     outcome = cli("resume-train", source, "--data", tmp_path / "d.npz", "--loss", "mse", "--out", tmp_path / "b.pt")
     assert outcome.code == 4
-    assert "Atan has no gradient" in outcome.stderr
+    assert "Hardmax has no gradient" in outcome.stderr
 
 
 @pytest.mark.parametrize(

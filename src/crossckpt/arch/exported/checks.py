@@ -13,7 +13,7 @@ from crossckpt.core.errors import CrossckptError
 from crossckpt.core.network import Network
 from crossckpt.core.tensor import Array
 from crossckpt.engine import probing
-from crossckpt.graph.exported.stored import first_line
+from crossckpt.graph.exported.stored import first_line, problem_of
 
 TOLERANCE = 5e-4
 _NUDGE, _NOISE_ALLOWED = 1e-6, 10
@@ -36,7 +36,7 @@ def check(
             found |= _labelled("output", step.outputs) | _labelled("gradient of", step.gradients)
             found |= _labelled("next value of", step.new_buffers)
     except CrossckptError as error:
-        raise ExportError(str(error).partition(": ")[2].rstrip(".") or str(error)) from error
+        raise ExportError(problem_of(error)) from error
     except Exception as error:  # onnxruntime's errors share no base.
         raise ExportError(f"its graph fails in onnxruntime ({first_line(error)})") from error
 
@@ -65,9 +65,11 @@ def _reference(
         outcome = subject.run(signature.arguments, inputs, training=True)
     outputs = named(outcome.outputs)
     total = torch.stack([(each * weight).sum() for each, weight in zip(outputs.values(), weights, strict=True)]).sum()
-    parameters = [subject.tensors[name] for name in subject.parameters]
-    gradients = torch.autograd.grad(total, parameters, allow_unused=True) if total.requires_grad else ()
-    reached = {name: each for name, each in zip(subject.parameters, gradients, strict=False) if each is not None}
+    if total.requires_grad:
+        with WithoutDropout():  # A checkpointed block runs again.
+            total.backward()  # type: ignore[no-untyped-call]
+    reached = {name: each for name in subject.parameters if (each := subject.tensors[name].grad) is not None}
+    subject.module.zero_grad(set_to_none=True)
     floats = {name: each for name, each in outcome.new_buffers.items() if each.is_floating_point()}
     return (
         values | _labelled("output", outputs) | _labelled("gradient of", reached) | _labelled("next value of", floats)

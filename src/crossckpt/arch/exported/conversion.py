@@ -3,8 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
+import torch
+
 from crossckpt.arch.exported.checks import check
 from crossckpt.arch.exported.exporting import export
+from crossckpt.arch.exported.modes import WithoutDropout
 from crossckpt.arch.exported.signature import OTHER_ROWS, ROWS, Signature, counters_of, signature_of
 from crossckpt.arch.exported.subject import Argument, ExportError, Subject, examples
 from crossckpt.core.errors import MismatchError, UnsupportedError
@@ -16,6 +19,7 @@ from crossckpt.core.network import Input, Network
 from crossckpt.engine import probing
 from crossckpt.graph.exported.describing import described, network_of, with_gradients
 from crossckpt.graph.exported.inlining import for_inference
+from crossckpt.graph.exported.stored import problem_of
 
 
 def exported_architecture(subject: Subject, arguments: Sequence[Argument], reason: str) -> Architecture:
@@ -33,6 +37,11 @@ def exported_architecture(subject: Subject, arguments: Sequence[Argument], reaso
         findings.append(
             Finding("interface", ", ".join(f"{each.name} {list(each.shape)}" for each in arguments), detail)
         )
+    with torch.no_grad(), WithoutDropout() as watcher:
+        subject.run(arguments, examples(arguments, ROWS), training=True)
+    if watcher.unpacks:
+        detail = "it pads to the data's length here, and in PyTorch to the batch's longest sequence; pass total_length"
+        findings.append(Finding("approximated", "pad_packed_sequence", detail))
     if signature.left_out:
         detail = "the network has only the results that are floats with the batch on axis 0"
         findings.append(Finding("interface", ", ".join(signature.left_out), detail))
@@ -48,8 +57,8 @@ def _checked_network(
     arguments, specs = signature.arguments, subject.inventory.specs
     inputs = examples(arguments, ROWS)
     training, inference = (export(subject, signature, inputs, mode, counters) for mode in (True, False))
-    detail = "the module drops in eval mode too. Training follows it, and model.onnx keeps every element"
-    findings = [Finding("dropped", "dropout in eval mode", detail)] if for_inference(inference) else []
+    detail = "the module drops or draws noise in eval mode too. Training follows it, and model.onnx takes the mean"
+    findings = [Finding("dropped", "chance in eval mode", detail)] if for_inference(inference) else []
     layer = described(
         Exported(
             graph=training.SerializeToString(),
@@ -64,7 +73,7 @@ def _checked_network(
     try:
         layer = with_gradients(layer, ROWS, [each.shape for each in arguments])
     except (UnsupportedError, MismatchError) as error:
-        raise ExportError(str(error).partition(": ")[2].partition(". Give")[0].rstrip(".")) from error
+        raise ExportError(problem_of(error)) from error
     ports = list(zip(arguments, layer.inputs, strict=True))
     starts = [
         Input(

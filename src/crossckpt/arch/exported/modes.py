@@ -1,6 +1,7 @@
 """Stands between a module and torch: during an export, and while autograd gives the values to check it against."""
 
 import linecache
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from crossckpt.arch.exported.noise import MEANS
 from crossckpt.arch.exported.subject import ExportError
 from crossckpt.arch.exported.substitutes import CHANNEL_DROPOUTS, RECURRENT, SUBSTITUTES, detached
 
@@ -33,6 +35,7 @@ _SHAPE_ONLY = {
 }  # fmt: skip
 _FIRST_ONLY = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform")
+_CHECKS = re.compile(r"\s*(assert\b|(torch\.)?_assert\()")
 _TORCH = Path(torch.__file__).parent
 
 
@@ -70,7 +73,7 @@ class Exporting(TorchFunctionMode):
         frame = _caller()
         path, line = Path(frame.f_code.co_filename), frame.f_lineno
         only_checks = path.is_relative_to(_TORCH) and path.name != "batchnorm.py"
-        if only_checks or linecache.getline(str(path), line).lstrip().startswith("assert "):
+        if only_checks or _CHECKS.match(linecache.getline(str(path), line)):
             return value
         if varies:
             raise ExportError(f"Python reads a value that changes from step to step, at line {line} of {path.name}")
@@ -80,7 +83,13 @@ class Exporting(TorchFunctionMode):
 
 
 class WithoutDropout(TorchFunctionMode):
-    """Keeps every element, as masks of ones do in the graph. All else is PyTorch's own."""
+    """Keeps every element and draws no noise, as masks of ones do in the graph. All else is PyTorch's own.
+
+    Sequences unpack to the length that they were packed from, and `unpacks` says that the module did not ask for that.
+    """
+
+    unpacks = False
+    _length = 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = list(args), kwargs or {}
@@ -88,12 +97,17 @@ class WithoutDropout(TorchFunctionMode):
             return args[0] if args else kwargs["input"]
         if func is Tensor.bernoulli_:
             return args[0].fill_(args[1] if args[1:] else kwargs.get("p", 0.5))
-        if func in RECURRENT:
+        if func is torch._pack_padded_sequence:
+            self._length = args[0].size(int(args[2]))
+        elif func is torch._pad_packed_sequence:
+            self.unpacks |= _caller().f_locals.get("total_length") is None
+            args[4] = max(args[4], self._length)
+        elif func in RECURRENT:
             args[6 if isinstance(args[3], list | tuple) else 5] = 0.0
         elif at := {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}.get(func):  # type: ignore[call-overload]
             args[at : at + 1] = [0.0] if args[at:] else []
             kwargs.pop("dropout_p", None)
-        return func(*args, **kwargs)
+        return MEANS.get(func, func)(*args, **kwargs)
 
 
 def _name(function: Any) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from crossckpt.arch.exported import noise, packing
 from crossckpt.arch.exported.subject import ExportError
 from crossckpt.graph.exported.stored import DETACH, DOMAIN
 
@@ -53,6 +54,8 @@ def apply_function(function: Any, *operands: Any) -> Any:
 
     Any other comes out with a wrong gradient, which the check refuses.
     """
+    if function.__name__ == "CheckpointFunction":  # It only saves memory.
+        return operands[0](*operands[2:])
     context = _Context(operands)
     with torch.no_grad():
         if function.setup_context is torch.autograd.Function.setup_context:
@@ -190,7 +193,7 @@ def _multi_head_attention(
 def _recurrent(function: Callable[..., Any], *arguments: Any) -> Any:
     """One level at a time, so that the dropout between them is in the graph."""
     if isinstance(arguments[3], list | tuple):  # A packed sequence.
-        raise ExportError("it packs its sequences, so the data decides their shape")
+        return packing.recurrent(function, *arguments)
     x, start, weights, biases, depth, rate, training, both, batch_first = arguments
     count, ways, finals = len(weights) // depth, 1 + both, []
     for level in range(depth):
@@ -224,19 +227,46 @@ def _adaptive_average(axes: int, input: Tensor, output_size: Any) -> Tensor:
     return input
 
 
+def _normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
+    result = F.normalize(input, p, dim, eps)
+    return result if out is None else out.copy_(result)
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return result if bias is None else result + bias
+
+
+def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    if input.dim() != 2 or options["padding_idx"] is not None:
+        raise ExportError("it has an EmbeddingBag with offsets or a padding index")
+    rows = _embedding(input, weight, **{key: options[key] for key in ("max_norm", "scale_grad_by_freq", "sparse")})
+    rows = rows if options["per_sample_weights"] is None else rows * options["per_sample_weights"].unsqueeze(2)
+    return {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[options["mode"]](rows, 1)  # type: ignore[operator, no-any-return]
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **{function: functools.partial(_recurrent, function) for function in RECURRENT},
     **{function: functools.partial(_channel_dropout, axes) for function, axes in CHANNEL_DROPOUTS.items()},
     **dict.fromkeys([torch.detach, Tensor.detach, Tensor.data.__get__], detached),  # type: ignore[attr-defined]
     **dict.fromkeys([torch.unflatten, Tensor.unflatten], _unflatten),
+    **dict.fromkeys([torch.expm1, Tensor.expm1], lambda input: torch.tanh(input / 2) * (input.exp() + 1)),
+    **dict.fromkeys([Tensor.H.__get__, Tensor.mH.__get__], lambda input: input.transpose(-2, -1)),  # type: ignore[attr-defined]
+    torch.vdot: lambda input, other: (input * other).sum(),
     F.adaptive_avg_pool1d: functools.partial(_adaptive_average, 1),
     F.adaptive_avg_pool2d: functools.partial(_adaptive_average, 2),
     F.adaptive_avg_pool3d: functools.partial(_adaptive_average, 3),
     F.batch_norm: _batch_norm,
+    F.bilinear: _bilinear,
     F.dropout: _dropout,
     F.embedding: _embedding,
     F.multi_head_attention_forward: _multi_head_attention,
+    F.embedding_bag: _embedding_bag,
+    F.normalize: _normalize,
     F.rms_norm: _rms_norm,
     F.scaled_dot_product_attention: _dot_product_attention,
     Tensor.bernoulli_: _bernoulli,
+    torch._pack_padded_sequence: packing.pack,
+    torch._pad_packed_sequence: packing.unpack,
+    **noise.FROM_MASKS,
 }

@@ -4,7 +4,7 @@ import copy
 
 import onnx
 from msgspec.structs import replace
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from crossckpt.core.errors import MismatchError, UnsupportedError
 from crossckpt.core.findings import Finding
@@ -41,10 +41,25 @@ def graph_network(
     try:
         layer = with_gradients(layer, len(inputs[0]), [each.shape[1:] for each in inputs])
     except (UnsupportedError, MismatchError) as error:
-        problem = str(error).partition(": ")[2].partition(". Give")[0].rstrip(".")
-        findings.append(Finding("interface", "training", f"the model runs, but cannot be trained here: {problem}"))
+        findings.append(
+            Finding("interface", "training", f"the model runs, but cannot be trained here: {stored.problem_of(error)}")
+        )
         layer = _with_every_gradient(layer)
     return network_of(layer, interface.inputs, list(interface.outputs)), findings
+
+
+def with_copied_batch(source: onnx.ModelProto, rows: int | None) -> onnx.ModelProto:
+    """Each reshape to this many rows keeps its input's number of rows instead."""
+    model = copy.deepcopy(source)
+    targets = {node.input[1] for node in model.graph.node if node.op_type == "Reshape"}
+    for node in model.graph.node:
+        if node.op_type == "Reshape":
+            del node.attribute[:]  # It would take a 0 literally.
+        elif node.op_type == "Constant" and node.output[0] in targets and node.attribute[0].name == "value":
+            sizes = numpy_helper.to_array(node.attribute[0].t).copy()
+            sizes[:1] *= sizes[:1] != rows
+            node.attribute[0].t.CopyFrom(numpy_helper.from_array(sizes))
+    return model
 
 
 def _with_every_gradient(layer: Exported) -> Exported:

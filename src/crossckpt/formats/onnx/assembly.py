@@ -1,19 +1,22 @@
 """Chooses the form that an ONNX model takes, and holds each against the file's own outputs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
+import numpy as np
+import onnx
 
 from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import CrossckptError, UnsupportedError
 from crossckpt.core.findings import Finding
 from crossckpt.core.layers import BatchNorm
 from crossckpt.core.network import Network
-from crossckpt.core.tensor import Tensor
-from crossckpt.formats.onnx.as_graph import graph_network
-from crossckpt.formats.onnx.examples import Interface, interface_of
+from crossckpt.core.tensor import Array, Tensor
+from crossckpt.formats.onnx.as_graph import graph_network, with_copied_batch
+from crossckpt.formats.onnx.examples import Example, Interface, interface_of
 from crossckpt.formats.onnx.file import Opened, open_model
 from crossckpt.formats.onnx.lifting import lift
 from crossckpt.formats.onnx.lifting.flows import NoLayerError
@@ -37,11 +40,28 @@ def checkpoint_of(path: Path, input_shape: tuple[int, ...] | None) -> Checkpoint
         (network, findings), tensors = graph_network(opened, model, interface, str(error)), opened.weights
         if problem := _disagreement(interface, network, tensors):
             raise UnsupportedError(f"{path}: brought to opset 17 and float32, it {problem}. Export it so.") from None
-        if interface.rows:
-            detail = f"the file fixes it at {interface.rows}, so another may fail; export it with a dynamic batch axis"
+        if freed := interface.rows and _with_free_batch(opened, model, interface, str(error)):
+            network = freed
+        elif interface.rows:
+            detail = f"the file fixes it at {interface.rows}, and another fails; export it with a dynamic batch axis"
             findings.append(Finding("interface", "batch size", detail))
     has_names = opened.model.producer_name == "pytorch" and tensors.keys() == opened.weights.keys()
     return _checkpoint(network, tensors, [*findings, *_doubts(opened, interface, network)], has_names)
+
+
+def _with_free_batch(opened: Opened, model: onnx.ModelProto, interface: Interface, reason: str) -> Network | None:
+    """Usually only the reshapes hold the batch size. Two of the file's batches in one show whether that is so."""
+
+    def doubled(arrays: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
+        return {name: np.concatenate([arrays[name], arrays[name][::-1]]) for name in names}
+
+    twice = [
+        Example(doubled(each.inputs, each.inputs), doubled(each.outputs, interface.outputs))
+        for each in interface.examples
+    ]
+    network = graph_network(opened, with_copied_batch(model, interface.rows), interface, reason)[0]
+    wider = dataclasses.replace(interface, examples=(*interface.examples, *twice))
+    return None if _disagreement(wider, network, opened.weights) else network
 
 
 def _described(opened: Opened, interface: Interface) -> Checkpoint | None:

@@ -39,7 +39,7 @@ class Interface:
     outputs: dict[str, Port]
     left_out: tuple[str, ...]
     rows: int | None
-    examples: tuple[Example, Example]
+    examples: tuple[Example, ...]
     tolerance: float
 
     def error(self, network: Network, tensors: Mapping[str, Tensor]) -> float:

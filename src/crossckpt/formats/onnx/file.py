@@ -14,6 +14,7 @@ from crossckpt.core.errors import UnreadableError, UnsupportedError
 from crossckpt.core.files import map_file
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.tensor import Array, DType, Tensor
+from crossckpt.formats.onnx.indices import look_up_directly
 from crossckpt.graph.exported import stored
 from crossckpt.graph.inference import NETWORK_KEY
 
@@ -81,6 +82,7 @@ def open_model(path: Path) -> Opened:
     result = helper.make_model(bare, opset_imports=[helper.make_opsetid("", versions[0])], ir_version=8)
     result.producer_name = model.producer_name
     result.metadata_props.extend(model.metadata_props)
+    look_up_directly(result, {name: each.shape[0] for name, each in weights.items() if each.shape})
     return Opened(path, result, tuple(result.graph.input[: len(inputs)]), weights)
 
 

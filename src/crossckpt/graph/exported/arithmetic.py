@@ -1,14 +1,13 @@
-"""Rules for activations, reductions, normalizations and products."""
+"""Rules for activations, reductions and normalizations."""
 
 import functools
 import math
-import string
 from collections.abc import Callable
 
-import numpy as np
 import onnx
 
 from crossckpt.core.layers import Activation, Dropout, LayerNorm, LocalResponseNorm
+from crossckpt.graph.exported import products
 from crossckpt.graph.exported.values import FLOATS, Call, NoGradientError
 
 _ACTIVATIONS: dict[str, Callable[[dict[str, float]], Activation]] = {
@@ -78,7 +77,7 @@ def _sum(call: Call) -> str:
 
 def _power(call: Call) -> str:
     graph, exponent = call.graph, call.value(1)
-    if exponent.data is not None and exponent.shape in ((), call.shape[:1] and (1,)):
+    if exponent.data is not None and exponent.size == 1 and call.shape == call.result_shape:
         power = float(exponent.data.item())
         return graph.fold("Mul", [call.x] * int(power)) if power in (1, 2, 3) else graph.op("Pow", call.x, power)
     if not call.value(0).sources and not exponent.sources:
@@ -129,6 +128,10 @@ def _reduce(call: Call) -> str:
             result = total(x)
         case "ReduceMean":
             result = graph.op("ReduceMean", x, axes=axes, keepdims=1)
+        case "ReduceProd":
+            result = x
+            for axis in axes:
+                result = graph.fold("Mul", graph.split(result, call.shape[axis], axis))
         case "ReduceL1":
             result = total(graph.op("Abs", x))
         case "ReduceSumSquare":
@@ -142,16 +145,6 @@ def _reduce(call: Call) -> str:
             wins = graph.op("Equal", x, peak(call.kind))
             result = graph.op("Div", total(graph.op("Where", wins, x, 0.0)), total(graph.as_float(wins)))
     return call.reshaped(result, call.result_shape)
-
-
-def _cumulative_sum(call: Call) -> str:
-    axis, rank = int(np.ravel(call.constant(1))[0]) % len(call.shape), len(call.shape)
-    size, order = call.shape[axis], list(range(rank))
-    order[axis], order[-1] = order[-1], order[axis]
-    triangle = np.triu(np.ones((size, size)), call.settings.get("exclusive", 0))
-    matrix = call.graph.constant(triangle.T if call.settings.get("reverse") else triangle)
-    product = call.graph.op("MatMul", call.graph.reshape(call.transposed(call.x, order), -1, size), matrix)
-    return call.transposed(call.reshaped(product, tuple(call.shape[each] for each in order)), order)
 
 
 def _layer_norm(call: Call) -> str:
@@ -197,55 +190,22 @@ def _response_norm(call: Call) -> str:
     return call.as_layer(LocalResponseNorm(given["size"], alpha, beta, k))
 
 
-def _matmul(call: Call) -> str:
-    first, second = call.names
-    if min(call.value(0).rank, call.value(1).rank) > 1:
-        return call.graph.op("MatMul", first, second)
-    first = call.graph.reshape(first, 1, -1) if call.value(0).rank == 1 else first
-    second = call.graph.reshape(second, -1, 1) if call.value(1).rank == 1 else second
-    return call.reshaped(call.graph.op("MatMul", first, second), call.result_shape)
-
-
-def _einsum(call: Call) -> str:
+def _inverse_trigonometric(call: Call) -> str:
+    """The value with no gradient, plus a zero that has the right slope."""
     graph = call.graph
-    terms, target = _spelled_out(call.settings["equation"], [call.value(at).rank for at in range(len(call.inputs))])
-    sizes: dict[str, int] = {}
-    for at, term in enumerate(terms):
-        for letter, size in zip(term, call.value(at).shape, strict=True):
-            if term.count(letter) > 1 or sizes.setdefault(letter, size) != size:
-                raise NoGradientError("for a diagonal, or an axis that is broadcast")
-
-    def arranged(value: str, term: str, *groups: str) -> str:
-        """Sums over the letters that are in no group, and makes each group one axis."""
-        wanted = "".join(groups)
-        if summed := [axis for axis, letter in enumerate(term) if letter not in wanted]:
-            value = graph.op("ReduceSum", value, graph.ints(*summed), keepdims=0)
-        left = [letter for letter in term if letter in wanted]
-        value = call.transposed(value, [left.index(letter) for letter in wanted])
-        return call.reshaped(value, tuple(math.prod(sizes[letter] for letter in group) for group in groups))
-
-    value, term = call.x, terms[0]
-    for at, other in enumerate(terms[1:], start=1):
-        later = target + "".join(terms[at + 1 :])
-        shared = "".join(letter for letter in term if letter in other and letter in later)
-        inner = "".join(letter for letter in term if letter in other and letter not in later)
-        rows = "".join(letter for letter in term if letter not in other and letter in later)
-        columns = "".join(letter for letter in other if letter not in term and letter in later)
-        factors = arranged(value, term, shared, rows, inner), arranged(call.name(at), other, shared, inner, columns)
-        term = shared + rows + columns
-        value = call.reshaped(graph.op("MatMul", *factors), tuple(sizes[letter] for letter in term))
-    return arranged(value, term, *target)
+    fixed = graph.detach(call.x, call.shape)
+    squared = graph.square(fixed)
+    run = graph.op("Add", 1.0, squared) if call.kind == "Atan" else graph.op("Sqrt", graph.op("Sub", 1.0, squared))
+    zero = graph.op("Div", graph.op("Sub", call.x, fixed), graph.op("Max", run, 1e-20))
+    return graph.op("Sub" if call.kind == "Acos" else "Add", graph.op(call.kind, fixed), zero)
 
 
-def _spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    left, arrow, target = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
-    if not arrow:
-        target = "..." + "".join(sorted(each for each in left if each.isalpha() and left.count(each) == 1))
-    terms = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, hidden, strict=True)]
-    return terms, target.replace("...", spare)
+def _remainder(call: Call) -> str:
+    graph = call.graph
+    if call.value(1).sources:
+        raise NoGradientError("for its divisor")
+    fixed = graph.detach(call.x, call.shape)
+    return graph.op("Add", graph.op("Mod", fixed, call.name(1), **call.settings), graph.op("Sub", call.x, fixed))
 
 
 def _hyperbolic(call: Call) -> str:
@@ -265,7 +225,7 @@ def _in_single_precision(rule: Callable[[Call], str | list[str]]) -> Callable[[C
     return checked
 
 
-_REDUCTIONS = ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare")
+_REDUCTIONS = ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 _RULES: dict[str, Callable[[Call], str | list[str]]] = {
     **dict.fromkeys(_ACTIVATIONS, _activation),
     **dict.fromkeys([f"Reduce{each}" for each in _REDUCTIONS], _reduce),
@@ -274,16 +234,16 @@ _RULES: dict[str, Callable[[Call], str | list[str]]] = {
     **dict.fromkeys(["LogSoftmax", "Softmax"], _softmax),
     **dict.fromkeys(["Max", "Min"], _extreme),
     **dict.fromkeys(["Mean", "Sum"], _sum),
+    **dict.fromkeys(["Acos", "Asin", "Atan"], _inverse_trigonometric),
+    **products.RULES,
     "BatchNormalization": _batch_norm,
     "Celu": _celu,
     "Clip": _clip,
-    "CumSum": _cumulative_sum,
     "Dropout": _dropout,
-    "Einsum": _einsum,
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
     "LRN": _response_norm,
-    "MatMul": _matmul,
+    "Mod": _remainder,
     "Pow": _power,
     "PRelu": _prelu,
     "Reciprocal": lambda call: call.graph.op("Div", 1.0, call.x),

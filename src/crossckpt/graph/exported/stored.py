@@ -123,3 +123,8 @@ def defined(graph: onnx.GraphProto) -> Iterator[str]:
         for inner in subgraphs(node):
             yield from (each.name for each in inner.input)
             yield from (each.name for each in inner.initializer)
+
+
+def problem_of(refusal: Exception) -> str:
+    """What the rewriter found, without the layer's name before it and the remedy after it."""
+    return str(refusal).split(": ", 1)[-1].partition(". Give")[0].rstrip(".")
