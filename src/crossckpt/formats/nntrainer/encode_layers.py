@@ -1,61 +1,15 @@
 """Each core layer as a section. Only the structure: the tensors' layouts come from reading the sections back."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from crossckpt.core import layers as core
-from crossckpt.core.findings import Finding
-from crossckpt.core.network import Node
-from crossckpt.core.shapes import position, show
-from crossckpt.formats.nntrainer import activations
-from crossckpt.formats.nntrainer.outline import Outline, Placed
-from crossckpt.formats.nntrainer.section import Dims, Note, as_dims, number
-
-
-class Refusal(Exception):
-    """nntrainer cannot compute what the layer does."""
-
-
-@dataclass(frozen=True)
-class Site:
-    """A node with its inputs. `shapes` are theirs in the core, and `shape_after` is the node's."""
-
-    outline: Outline
-    node: Node
-    values: list[Placed]
-    shapes: list[tuple[int, ...]]
-    shape_after: tuple[int, ...]
-    is_output: bool
-    ends_at_last_step: bool
-    batches_ahead: Mapping[str, int]
-
-    def rows(self, index: int = 0) -> Placed:
-        """An input with its axes filled from the right."""
-        return self.outline.reshaped(self.values[index], as_dims(self.shapes[index]))
-
-    def image(self) -> Placed:
-        """The input as channels, height and width, where one spatial axis is the width."""
-        return self.outline.reshaped(self.values[0], _as_image(self.shapes[0]))
-
-    def add(self, values: Mapping[str, object], *sources: Placed, dims: Dims | None = None) -> Placed:
-        node, is_line = self.node, isinstance(self.node.layer, core.Conv) and len(self.shapes[0]) == 2
-        counter = node.tensors.get("num_batches_tracked")
-        note = Note(node.name, node.tensors, is_line, self.batches_ahead.get(counter) if counter else None)
-        return Placed(self.outline.add(node.name, values, sources, note), dims or as_dims(self.shape_after))
-
-    def approximate(self, detail: str) -> None:
-        self.outline.findings.append(Finding("approximated", self.node.name, detail))
-
-
-def _as_image(shape: tuple[int, ...]) -> Dims:
-    return (shape[0], 1, shape[1]) if len(shape) == 2 else as_dims(shape)
-
-
-def _axis(shape: tuple[int, ...], axis: int) -> int:
-    """nntrainer's number for an axis, once the rows are filled from the right."""
-    return position(shape, axis) + 4 - len(shape)
+from crossckpt.core.shapes import position
+from crossckpt.formats.nntrainer import activations, encode_spatial
+from crossckpt.formats.nntrainer.encode_site import Refusal, Site, axis_number
+from crossckpt.formats.nntrainer.outline import Placed
+from crossckpt.formats.nntrainer.section import Note, as_dims, number
 
 
 def encode_layer(site: Site) -> Placed:
@@ -87,54 +41,10 @@ def _embedding(layer: core.Embedding, site: Site) -> Placed:
     return site.add(values, indices, dims=(1, indices.dims[2], layer.width))
 
 
-def _window(window: core.Window, shape: tuple[int, ...], size_key: str) -> dict[str, object]:
-    kernel, stride, dilation = ((1, *sizes)[-2:] for sizes in (window.kernel, window.stride, window.dilation))
-    pads = (0, 0, *(side for pair in window.pads(shape[1:]) or () for side in pair))[-4:]
-    if any(size + after < cells for size, after, cells in zip(_as_image(shape)[1:], pads[1::2], kernel, strict=True)):
-        raise Refusal(f"nntrainer needs the window to fit rows of {show(shape)} without the padding before them")
-    padding = "same" if window.padding == "same" else pads if any(pads) else None
-    return {
-        size_key: kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": None if max(dilation) == 1 else dilation,
-    }
-
-
-def _conv(layer: core.Conv, site: Site) -> Placed:
-    if layer.groups != 1:
-        raise Refusal(f"nntrainer has no grouped convolution, and this one has {layer.groups} groups")
-    # nntrainer's conv1d ignores disable_bias and the decays, so a conv2d stands in for it.
-    values = {"type": "conv2d", "filters": layer.out_channels, "disable_bias": None if layer.bias else True}
-    window = _window(layer.window, site.shapes[0], "kernel_size")
-    return site.add({**values, **window}, site.image(), dims=_as_image(site.shape_after))
-
-
-def _pool(layer: core.Pool, site: Site) -> Placed:
-    pads = layer.window.pads(site.shapes[0][1:]) or ()
-    if layer.kind == "pnorm":
-        raise Refusal("nntrainer has no p-norm pooling")
-    if layer.kind == "average" and layer.count_padding and any(map(any, pads)):
-        raise Refusal("nntrainer's average never counts the padding")
-    values = {"type": "pooling2d", "pooling": layer.kind, **_window(layer.window, site.shapes[0], "pool_size")}
-    return site.add(values, site.image(), dims=_as_image(site.shape_after))
-
-
-def _global_pool(layer: core.GlobalPool, site: Site) -> Placed:
-    if layer.kind == "pnorm":
-        raise Refusal("nntrainer has no p-norm pooling")
-    if layer.kind == "sum":
-        channels, *spatial = site.shapes[0]
-        x = site.outline.reshaped(site.values[0], (1, channels, math.prod(spatial)))
-        return site.add({"type": "reduce_sum", "axis": 3}, x, dims=(1, channels, 1))
-    values = {"type": "pooling2d", "pooling": f"global_{layer.kind}"}
-    return site.add(values, site.image(), dims=(site.shapes[0][0], 1, 1))
-
-
 def _batch_norm(layer: core.BatchNorm, site: Site) -> Placed:
     shape = site.shapes[0]
     is_line = len(shape) == 2 and position(shape, layer.axis) == 0
-    x, axis = (site.image(), 1) if is_line else (site.rows(), _axis(shape, layer.axis))
+    x, axis = (site.image(), 1) if is_line else (site.rows(), axis_number(shape, layer.axis))
     momentum = min(max(1 - layer.momentum, 1e-6), 1 - 1e-6)
     if layer.frozen_statistics:
         site.approximate("nntrainer trains on each batch's own statistics and updates the running ones, even if frozen")
@@ -223,36 +133,16 @@ def _select(layer: core.Select, site: Site) -> Placed:
 
 
 def _slice(layer: core.Slice, site: Site) -> Placed:
-    x, axis = site.rows(), _axis(site.shapes[0], layer.axis)
+    x, axis = site.rows(), axis_number(site.shapes[0], layer.axis)
     kept = range(x.dims[axis - 1])[layer.start : layer.stop]
     values = {"type": "slice", "axis": axis, "start_index": kept.start + 1, "end_index": kept.stop + 1}
     return site.add(values, x, dims=as_dims(len(kept) if at == axis else size for at, size in enumerate(x.dims, 1)))
-
-
-def _crop(layer: core.Crop, site: Site) -> Placed:
-    x = site.image()
-    for axis, (before, after) in enumerate(layer.cropping, 4 - len(layer.cropping)):
-        if before or after:
-            size = x.dims[axis - 1]
-            values = {"type": "slice", "axis": axis, "start_index": before + 1, "end_index": size - after + 1}
-            dims = as_dims(each - (before + after) * (at == axis) for at, each in enumerate(x.dims, 1))
-            x = Placed(site.outline.add(site.node.name, values, [x]), dims)
-    return x
-
-
-def _upsample(layer: core.Upsample, site: Site) -> Placed:
-    values = {"type": "upsample2d", "upsample": "nearest", "kernel_size": (1, *layer.scale)[-2:]}
-    return site.add(values, site.image(), dims=_as_image(site.shape_after))
 
 
 def _scale_shift(layer: core.ScaleShift, site: Site) -> Placed:
     if layer.shift or abs(layer.scale) != 1:
         raise Refusal("nntrainer has no layer that scales or shifts by a constant")
     return site.values[0] if layer.scale == 1 else site.add({"type": "negative"}, site.rows())
-
-
-def _transposed(layer: core.ConvTranspose, site: Site) -> Placed:
-    raise Refusal("nntrainer's conv2dtranspose reads only as many cells of its input as its kernel has")
 
 
 def _activation(layer: core.Activation, site: Site) -> Placed:
@@ -271,7 +161,11 @@ def _activation(layer: core.Activation, site: Site) -> Placed:
 def _softmax(layer: core.Softmax, site: Site) -> Placed:
     if layer.log:
         raise Refusal("nntrainer has no log softmax")
-    values, x, axis = {"type": "activation", "activation": "softmax"}, site.rows(), _axis(site.shapes[0], layer.axis)
+    values, x, axis = (
+        {"type": "activation", "activation": "softmax"},
+        site.rows(),
+        axis_number(site.shapes[0], layer.axis),
+    )
     if axis == 3:
         return site.add(values, x)
     # nntrainer's runs along the last axis, so that is swapped in and out.
@@ -304,7 +198,7 @@ def _permute(layer: core.Permute, site: Site) -> Placed:
 
 
 def _concat(layer: core.Concat, site: Site) -> Placed:
-    values = {"type": "concat", "axis": _axis(site.shapes[0], layer.axis)}
+    values = {"type": "concat", "axis": axis_number(site.shapes[0], layer.axis)}
     return site.add(values, *map(site.rows, range(len(site.values))))
 
 
@@ -325,18 +219,18 @@ _ENCODERS: dict[type, Callable[[Any, Site], Placed]] = {
     core.Activation: _activation,
     core.BatchNorm: _batch_norm,
     core.Concat: _concat,
-    core.Conv: _conv,
-    core.ConvTranspose: _transposed,
-    core.Crop: _crop,
+    core.Conv: encode_spatial.conv,
+    core.ConvTranspose: encode_spatial.transposed,
+    core.Crop: encode_spatial.crop,
     core.Dense: _dense,
     core.Dropout: _dropout,
     core.Elementwise: _elementwise,
     core.Embedding: _embedding,
     core.Flatten: _rearranged,
-    core.GlobalPool: _global_pool,
+    core.GlobalPool: encode_spatial.global_pool,
     core.LayerNorm: _layer_norm,
     core.Permute: _permute,
-    core.Pool: _pool,
+    core.Pool: encode_spatial.pool,
     core.Recurrent: _recurrent,
     core.Reshape: _rearranged,
     core.ScaleShift: _scale_shift,
@@ -345,5 +239,5 @@ _ENCODERS: dict[type, Callable[[Any, Site], Placed]] = {
     core.Slice: _slice,
     core.Softmax: _softmax,
     core.StopGradient: _stop_gradient,
-    core.Upsample: _upsample,
+    core.Upsample: encode_spatial.upsample,
 }

@@ -9,7 +9,8 @@ from crossckpt.core import layers as core
 from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.network import Network, Node
 from crossckpt.core.shapes import known, position, show
-from crossckpt.formats.nntrainer.encode_layers import Refusal, Site, encode_layer
+from crossckpt.formats.nntrainer.encode_layers import encode_layer
+from crossckpt.formats.nntrainer.encode_site import Refusal, Site
 from crossckpt.formats.nntrainer.outline import Outline, Placed
 from crossckpt.formats.nntrainer.section import Note, as_dims, joined
 
