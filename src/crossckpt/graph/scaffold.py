@@ -37,10 +37,8 @@ class Scaffold:
     def __init__(self, checkpoint: Checkpoint, shapes: Shapes, mode: Mode, further: Iterable[str] = ()) -> None:
         assert checkpoint.network and checkpoint.objective
         self.graph = GraphBuilder()
-        self.network, self.objective = (
-            _as_fed(checkpoint.network, shapes, mode, checkpoint.origin.format == "dl4j"),
-            checkpoint.objective,
-        )
+        self._is_dl4j = checkpoint.origin.format == "dl4j"
+        self.network, self.objective = _as_fed(checkpoint.network, shapes, mode, self._is_dl4j), checkpoint.objective
         self.rows = shapes[self.network.inputs[0].name][0]
         self.training = TrainingPass(self.rows, carries=[] if self.objective.segment_length else None)
         self.feeds: dict[str, tuple[str, Literal["float32", "int64"]]] = {}
@@ -75,6 +73,9 @@ class Scaffold:
         self.graph.scope = "loss"
         node, mask = self.network.node_of(loss.output), keys.mask(loss.output)
         shape = self.shape_of(node.name)
+        if self._is_dl4j and self.is_fed(mask) and loss.divide_by == "elements":
+            # DL4J counts masked rows in its mean.
+            loss = replace(loss, divide_by="rows", scale=loss.scale / shape[loss.class_axis])
         indexed = len(self._fed_shapes[loss.output]) < len(shape)
         site = LossSite(
             self.graph,

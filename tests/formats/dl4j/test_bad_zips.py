@@ -87,6 +87,11 @@ def test_every_unsupported_part_is_named_at_once(cli, tmp_path):
     assert all(word in outcome.stderr for word in ["com.example.DenseLayer", "'layer0'", "Lion", "LBFGS"])
 
 
+def test_a_normalizer_that_is_not_understood_is_reported(tmp_path):
+    found = crossckpt.load(rewritten(MLP, tmp_path / "m.zip", entries={"normalizer.bin": b"\xac\xed\x00\x05"}))
+    assert [(each.kind, each.subject) for each in found.findings] == [("dropped", "normalizer.bin")]
+
+
 def test_java_objects_are_left_unread_and_reported(tmp_path):
     found = crossckpt.load(rewritten(MLP, tmp_path / "m.zip", entries={"preprocessor.bin": b"\xac\xed\x00\x05"}))
     assert [(each.kind, each.subject) for each in found.findings] == [("dropped", "preprocessor.bin")]
@@ -138,6 +143,10 @@ SOURCES = [
         "embedding_each_step",
         "prelu_shared",
     ]
+]
+SOURCES += [
+    FOLDER.with_name("dl4j_old") / case / "model.zip"
+    for case in ["0.5.0_cnn_rmsprop", "0.8.0_graph_adam", "0.9.1_mlp_scheduled"]
 ]
 EDITS = st.sampled_from([(source, place) for source in SOURCES for place in places(configuration(source))])
 

@@ -9,7 +9,8 @@ from tests.formats.dl4j.cases import EXACT, Recorded, under
 from tests.support import import_file, relative_error
 
 
-@pytest.mark.parametrize("case", EXACT)
+# Masks that come with the data are tested with the generated script.
+@pytest.mark.parametrize("case", [case for case in EXACT if not case.startswith("masked_")])
 def test_plain_pytorch_takes_dl4js_own_next_steps(case, tmp_path):
     run = Recorded(case)
     result = crossckpt.convert(run.zip, tmp_path / "m.pt")
@@ -24,10 +25,13 @@ def test_plain_pytorch_takes_dl4js_own_next_steps(case, tmp_path):
 
     def batch(step):
         rows = slice(step * run.batch_size, (step + 1) * run.batch_size)
-        arrays = {name: torch.tensor(array[rows], dtype=dtype) for name, array in run.data.items()}
+        arrays = {}
+        for key, array in run.data.items():
+            name = {"x": "input", "y": "output"}.get(key, key)
+            tensor = torch.tensor(array[rows], dtype=torch.int64 if key == "x" and "embedding" in case else dtype)
+            arrays[key] = code.normalize(tensor, name) if name in getattr(code, "SCALINGS", {}) else tensor
         if "x" in arrays:
-            pairs, scaled = [("input", arrays["x"]), ("output", arrays["y"])], getattr(code, "SCALINGS", {})
-            return [code.normalize(array, name) if name in scaled else array for name, array in pairs]
+            return arrays["x"], arrays["y"]
         return {name: arrays[name] for name in ("left", "right")}, {name: arrays[name] for name in ("value", "label")}
 
     if not under(run.expected, "output"):

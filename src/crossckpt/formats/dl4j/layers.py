@@ -62,7 +62,9 @@ def _each_step_output(site: Site) -> Decoded:
 
 
 def _activation(site: Site) -> Decoded:
-    return Decoded(site.activation(site.flow.feature_axis if site.flow.rank == 1 else None))
+    parts = site.activation(site.flow.feature_axis if site.flow.rank in (None, 1) else None)
+    takes_vectors = any(isinstance(part.layer, core.Softmax) for part in parts)
+    return Decoded(parts, flow=Flow(1, site.flow.folded) if takes_vectors else None)
 
 
 def _loss_layer(rank: int) -> Callable[[Site], Decoded]:

@@ -110,19 +110,24 @@ def _training(layer: Conf, holder: Conf, release: Release, iteration: int) -> No
     if not layer.has("updater"):
         return
     is_regularized = holder.get("useRegularization", bool, False)
-    for key in ("l1", "l2", "l1Bias", "l2Bias"):
-        raw[key] = _set_or(layer, key, 0.0) * is_regularized
+    for key in ("l1", "l2"):
+        for ending, is_bias in [("", False), ("Bias", True)]:
+            raw[key + ending] = _in_force(holder, key, is_bias, _set_or(layer, key + ending, 0.0)) * is_regularized
     updater = layer.child("iupdater").raw if release == Release.V0_9 else _loose_updater(layer)
-    # The rates in force are kept by parameter. Any policy has already been applied to them.
-    rates = holder.get("learningRateByParam", dict[str, float], {})
     for key, field, is_bias in [("iupdater", "learningRate", False), ("biasUpdater", "biasLearningRate", True)]:
-        own = [
-            rate
-            for name, rate in rates.items()
-            if (name in ("b", "bF", "bB")) == is_bias and name not in ("mean", "var")
-        ]
-        rate = own[0] if own else _set_or(layer, field, 0.0)
-        raw[key] = _at_rate(updater, rate, layer, holder, release, iteration)
+        rate = _in_force(holder, "learningRate", is_bias, _set_or(layer, field, 0.0))
+        # 0.9 splits its state by the rates with which the run began, even where they have no effect. A frozen one is 0.
+        policy = holder.get("learningRatePolicy", str, "None")
+        block = [_set_or(layer, field, 0.0) if rate and policy != "None" else rate, policy]
+        raw[key] = _at_rate({**updater, "block": block}, rate, layer, holder, release, iteration)
+
+
+def _in_force(holder: Conf, key: str, is_bias: bool, default: float) -> float:
+    """A setting as DL4J keeps it by parameter. A rate there has had its policy applied."""
+    values = holder.get(f"{key}ByParam", dict[str, float], {})
+    names = ("b", "bF") if is_bias else ("W", "WF", "gamma")
+    own = (value for name, value in values.items() if name in names and math.isfinite(value))
+    return next(own, default)
 
 
 def _loose_updater(layer: Conf) -> Json:
@@ -134,8 +139,6 @@ def _loose_updater(layer: Conf) -> Json:
 
 def _at_rate(updater: Json, rate: float, layer: Conf, holder: Conf, release: Release, iteration: int) -> Json:
     policy, is_nesterovs = holder.get("learningRatePolicy", str, "None"), "momentum" in updater
-    # "block" keeps apart in the state what 0.9 keeps apart, even where the rate has no effect.
-    updater = {**updater, "block": [rate, policy]}
     if release < Release.V0_9 or is_nesterovs or policy != "None":
         updater["learningRate"] = rate
     if policy == "Schedule":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from crossckpt.core.findings import Finding
-from crossckpt.core.layers import Activation, Dropout, MaskOf, Softmax
+from crossckpt.core.layers import Activation, Dropout, MaskOf, Recurrent, Softmax
 from crossckpt.core.optimizer import Regularization
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.dl4j.losses import loss_of
@@ -98,7 +98,8 @@ def _of_layer(unit: Unit, readers: Mapping[str, list[Unit]], mini_batch: bool) -
     clipped = unit.status == "trained" and unit.layer.get("gradientNormalization", str, "None") != "None"
     if clipped and _is(unit, "BatchNormalization"):
         yield _CLIPPED
-    if any(isinstance(layer, Activation) and layer.kind == "elu" and layer.alpha != 1 for layer in layers):
+    functions = [layer.activation if isinstance(layer, Recurrent) else layer for layer in layers]
+    if any(isinstance(each, Activation) and each.kind == "elu" and each.alpha != 1 for each in functions):
         yield _ELU
     if _is(unit, "LossLayer") and unit.layer.has("lossFn"):
         is_fused = _activations(unit) == ["softmax"] and loss_of(unit.layer, "").kind == "cross_entropy"

@@ -22,8 +22,9 @@ from crossckpt.formats.dl4j.archive import (
     FlatVector,
     folder_in,
 )
+from crossckpt.formats.dl4j.conf import NotHandledError
 from crossckpt.formats.dl4j.normalizers import read_normalizer
-from crossckpt.formats.dl4j.parsing import Parsed, Refusals, Slice, parse
+from crossckpt.formats.dl4j.parsing import Parsed, Slice, parse
 from crossckpt.formats.dl4j.quirks import quirk_findings
 from crossckpt.formats.dl4j.releases import Release, convolutions_1d, name_of, possible_releases, release_of
 
@@ -40,13 +41,12 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     release = name_of(_release(archive, configuration, hints.release))
     parsed = parse(configuration, str(path), release)
     tensors = {each.name: tensor for each, tensor in _sliced(archive, COEFFICIENTS, parsed.coefficients)}
-    normalizer, refusals = {}, Refusals(str(path))
-    if NORMALIZER in archive.entries:
-        with refusals.at(NORMALIZER):
-            normalizer = read_normalizer(archive, parsed.network)
-    refusals.raise_if_any()
-
     slots, findings = _read_slots(archive, parsed)
+    normalizer = {}
+    try:
+        normalizer = read_normalizer(archive, parsed.network) if NORMALIZER in archive.entries else {}
+    except NotHandledError as error:
+        findings.append(Finding("dropped", NORMALIZER, f"{error} is not read, so give data that is already normalized"))
     findings += parsed.findings
     findings += quirk_findings(parsed.units, parsed.parameters, slots, parsed.mini_batch)
     findings += dropout_findings(parsed.network.nodes)

@@ -34,13 +34,19 @@ def _of_truncation(root: Conf, units: list[Unit], release: Release, length: int 
     if length is None:
         yield Finding("approximated", "TruncatedBPTT", "not every output is a sequence, so sequences are trained whole")
         return
-    if release >= Release.BETA:
-        detail = "DL4J takes each segment's gradient as if its state had been zero; here it is the true one"
-        yield Finding("approximated", "TruncatedBPTT", detail)
-    elif (back := root.count("tbpttBackLength", 20)) < length:
+    recurrent = [unit for unit in units if any(isinstance(part.layer, Recurrent) for part in unit.parts)]
+    if not recurrent:
+        return
+    if release != Release.V0_9:
+        fault = (
+            "leaves the carried state out of the gradient of a segment's first step" if release < Release.V0_9
+            else "starts each segment from a state of zero" if release == Release.ALPHA
+            else "takes each segment's gradient as if its state had been zero"
+        )  # fmt: skip
+        yield Finding("approximated", "TruncatedBPTT", f"DL4J {fault}; here the state is carried, and counts")
+    if release <= Release.ALPHA and (back := root.count("tbpttBackLength", 20)) < length:
         detail = f"DL4J passes gradients back {back} of a segment's {length} steps; here through all of them"
         yield Finding("approximated", "tbpttBackLength", detail)
-    recurrent = [unit for unit in units if any(isinstance(part.layer, Recurrent) for part in unit.parts)]
     if wrapped := [unit.vertex.name for unit in recurrent if unit.wrappers or unit.status.startswith("frozen")]:
         detail = "DL4J does not carry a wrapped layer's state from one segment to the next; here it is carried"
         yield Finding("approximated", ", ".join(wrapped), detail)
@@ -58,6 +64,14 @@ def _of_layer(unit: Unit, release: Release) -> Iterator[tuple[bool, str]]:
     policy = holder.get("learningRatePolicy", str, "None")
     if unit.stored and policy not in ("None", "Schedule"):
         yield False, f"the rate policy {policy} is not followed; the rate stays as it was saved, or as --lr sets it"
+    if (
+        layer.get("activationFunction", str, "") == "leakyrelu"
+        and layer.child("activationFn").number("alpha", 0.01) != 0.01
+    ):
+        yield (
+            False,
+            "this release's gradient of leakyrelu has the slope 0.01 whatever alpha is; here it is the true one",
+        )
     if release > Release.V0_5:
         return
     if unit.stored and layer.get("updater", str, "") in ("ADAM", "ADADELTA"):

@@ -60,7 +60,12 @@ def decode_preprocessor(site: Site, width: int | None) -> Decoded:
             return Decoded([permute(*axes)], flow=Flow(len(axes)))
         case "Reshape" if not flow.folded:
             has_batch = conf.get("hasMiniBatchDimension", bool, False)
-            return _reshaped(_row_shape(conf, "targetShape", has_batch), rank=flow.rank)
+            decoded = _reshaped(_row_shape(conf, "targetShape", has_batch), rank=flow.rank)
+            before = tuple(conf.get("inputShape", list[int], [])[has_batch:])
+            if flow.rank or len(before) < 2 or not all(1 <= size < 2**31 for size in before):
+                return decoded
+            # Nothing else tells the shape of the network's input.
+            return dataclasses.replace(decoded, parts=[Part(core.Flatten(before), "_flatten"), *decoded.parts])
     raise NotHandledError(f"the preprocessor {kind}")
 
 

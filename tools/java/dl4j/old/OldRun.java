@@ -81,9 +81,19 @@ public class OldRun {
                     call(settings, "learningRateDecayPolicy", "Schedule");
                     call(settings, "learningRateSchedule", new java.util.HashMap<>(java.util.Map.of(2, 0.02, 6, 0.005)));
                 }
+                Object hidden = layer("DenseLayer", 5, 6, "tanh");
                 Object output = call(layer("OutputLayer", 6, 3, "sigmoid"), "lossFunction", LossFunction.MSE);
-                return new Case(new MultiLayerNetwork(list(settings, layer("DenseLayer", 5, 6, "leakyrelu"), output).build()),
-                        new int[] {5}, classes);
+                return new Case(new MultiLayerNetwork(list(settings, hidden, output).build()), new int[] {5}, classes);
+            }
+            case "frozen" -> {
+                ListBuilder list = list(settings("ADAM").l1(0).l2(0), layer("DenseLayer", 5, 6, "tanh"),
+                        layer("DenseLayer", 6, 4, "tanh"), classifier("OutputLayer", 4));
+                MultiLayerNetwork whole = new MultiLayerNetwork(list.build());
+                whole.init();
+                Object transfer = make("org.deeplearning4j.nn.transferlearning.TransferLearning$Builder", whole);
+                call(transfer, "fineTuneConfiguration",
+                        call(make("org.deeplearning4j.nn.transferlearning.FineTuneConfiguration$Builder"), "build"));
+                return new Case((Model) call(call(transfer, "setFeatureExtractor", 0), "build"), new int[] {5}, classes);
             }
             case "graph_adam" -> {
                 // Listed out of running order, since the state and the parameters once followed different ones.
@@ -142,6 +152,11 @@ public class OldRun {
         for (int i = 0; i < layers.length; i++) {
             list.layer(i, built(layers[i]));
         }
+        try {
+            call(call(list, "backprop", true), "pretrain", false);
+        } catch (NoSuchMethodException alwaysSo) {
+            return list;
+        }
         return list;
     }
 
@@ -160,6 +175,10 @@ public class OldRun {
         ModelSerializer.writeModel(each.model(), zip, true);
         Model model = each.model() instanceof ComputationGraph
                 ? ModelSerializer.restoreComputationGraph(zip) : ModelSerializer.restoreMultiLayerNetwork(zip);
+        if (folder.getName().equals("mlp_scheduled")) {
+            // 0.9 splits a restored state by the rates of the moment, and so scrambles this one.
+            model = each.model();
+        }
         try (PrintWriter text = new PrintWriter(new File(folder, "arrays.txt"))) {
             INDArray first = batches.get(0).getFeatures();
             print(text, "output", model instanceof ComputationGraph graph ? graph.output(false, first)[0]

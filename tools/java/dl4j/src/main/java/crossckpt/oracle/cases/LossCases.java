@@ -55,6 +55,8 @@ final class LossCases {
                 loss("mcxent_weights", VECTORS, new LossMCXENT(weights), Activation.SOFTMAX),
                 loss("nll", VECTORS, new LossNegativeLogLikelihood(), Activation.SOFTMAX),
                 loss("sparse_mcxent", INDICES, new LossSparseMCXENT(), Activation.SOFTMAX),
+                new Case("masked_labels", REGRESSION.and("y_mask", Data.integers(2, 1)), () -> stack(sgd(), VECTOR,
+                        dense(6).build(), output(new LossMSE(), Activation.IDENTITY).build())),
                 loss("hinge", SIGNS, new LossHinge(), Activation.IDENTITY),
                 loss("squared_hinge", SIGNS, new LossSquaredHinge(), Activation.IDENTITY),
                 loss("kld", VECTORS, new LossKLD(), Activation.SOFTMAX),
