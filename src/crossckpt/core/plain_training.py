@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
+from crossckpt.core.objective import Loss
 from crossckpt.core.optimizer import Group, Momentum, Optimizer, Regularization, Sgd
 from crossckpt.core.recipe import Recipe
 from crossckpt.core.schedules import Schedule
@@ -58,6 +59,13 @@ def on_mean_gradients(checkpoint: Checkpoint, target: str) -> tuple[Checkpoint, 
         works_on_sums=False,
     )
     return dataclasses.replace(checkpoint, optimizer=optimizer, slots=slots), findings
+
+
+def with_equal_weights_as_scale(loss: Loss) -> Loss:
+    """That is how DL4J holds a loss's scale."""
+    if not loss.weights or len(set(loss.weights)) > 1:
+        return loss
+    return replace(loss, weights=None, scale=loss.scale * (1 if loss.divide_by == "label_weights" else loss.weights[0]))
 
 
 def scaled_schedule(schedule: Schedule, factor: float) -> Schedule:

@@ -113,6 +113,18 @@ def test_a_sum_over_an_open_axis_is_exact_for_the_size_that_is_given(tmp_path):
     assert read_description(params)["loss"]["settings"]["weight"] == 21
 
 
+@pytest.mark.parametrize(
+    ("loss", "weight"),
+    [
+        (Loss("output", "squared_error", "rows", weights=(0.25,) * 3), 0.75),
+        (Loss("output", "cross_entropy", "label_weights", weights=(0.25,) * 3), 1),
+    ],
+)
+def test_equal_column_weights_are_the_loss_s_weight(loss, weight, tmp_path):
+    params = crossckpt.save(new_run(loss=loss), tmp_path / "m-0000.params", strict=True).files[0]
+    assert read_description(params)["loss"]["settings"]["weight"] == weight
+
+
 def test_stale_companions_are_reported_and_not_used(tmp_path):
     params = crossckpt.save(trained(new_run(), 2)[0], tmp_path / "m-0000.params").files[0]
     params.write_bytes(params.read_bytes()[:-4] + bytes(4))

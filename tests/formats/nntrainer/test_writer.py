@@ -137,6 +137,12 @@ def test_the_steps_are_the_sources_or_the_difference_is_reported(source, finding
         assert max(relative_error(ends[1][name], array) for name, array in ends[0].items()) < 1e-4
 
 
+def test_equal_column_weights_go_into_the_rate(tmp_path):
+    source = checkpoint_of(MLP, Loss("output", "squared_error", "rows", weights=(0.25,) * 3))
+    crossckpt.save(source, tmp_path / "m.bin", strict=True)
+    assert float(sections(tmp_path / "m.ini")["LearningRateScheduler"]["learning_rate"]) == 0.75
+
+
 def test_momentum_and_a_tied_weight_are_reported_lost(tmp_path):
     first = Node.of("a", core.Dense(3, 3, bias=False), "input")
     network = Network(

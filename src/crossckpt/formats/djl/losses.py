@@ -11,6 +11,7 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Activation, Softmax
 from crossckpt.core.network import Network
 from crossckpt.core.objective import Loss, Objective
+from crossckpt.core.plain_training import with_equal_weights_as_scale
 from crossckpt.core.shapes import Shape, known, position, show
 from crossckpt.formats.djl.naming import end_name
 from crossckpt.formats.djl.records import Dialect
@@ -129,12 +130,13 @@ def _write_loss(
     loss: Loss, shape: Shape | None, is_held: bool, batch_size: int | None, dialect: Dialect
 ) -> WrittenLoss:
     """`shape` is that of one row of the output."""
+    loss = with_equal_weights_as_scale(loss)
     findings, is_entropy = [], loss.kind in ("cross_entropy", "binary_cross_entropy")
     if is_entropy and loss.output_is == "probabilities" and not is_held:
         return WrittenLoss(None, [Finding("dropped", "loss", "DJL has no loss that takes these outputs")])
     if loss.predicts_next or loss.kind in ("squared_hinge", "kl_divergence", "cosine") or loss.margin % 1:
         return WrittenLoss(None, [Finding("dropped", "loss", "DJL has no such loss")])
-    if loss.weights is not None and set(loss.weights) != {1}:
+    if loss.weights:
         findings.append(Finding("dropped", "loss", "DJL's losses have no weight for each class or column"))
     if loss.probability_floor and is_entropy:
         detail = f"DJL does not hold probabilities {loss.probability_floor:g} away from 0 and 1"

@@ -11,6 +11,7 @@ from crossckpt.core.layers import Activation, Permute, Softmax
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Network, Node
 from crossckpt.core.objective import Loss, Objective
+from crossckpt.core.plain_training import with_equal_weights_as_scale
 from crossckpt.core.shapes import position
 from crossckpt.formats.nntrainer.encode_network import fixed_shapes
 
@@ -30,7 +31,7 @@ class EncodedLoss:
 
 def encode_loss(network: Network, objective: Objective | None, batch_size: int) -> EncodedLoss:
     network, losses, moved = _with_classes_last(network, objective.losses if objective else ())
-    shapes = fixed_shapes(network)
+    losses, shapes = list(map(with_equal_weights_as_scale, losses)), fixed_shapes(network)
     rows = {loss.output: shapes[network.node_of(loss.output).name] for loss in losses}
     factors = [_factor(loss, rows[loss.output], batch_size) for loss in losses]
     obstacles = [_obstacle(loss, network, rows[loss.output]) for loss in losses]
@@ -54,7 +55,7 @@ def encode_loss(network: Network, objective: Objective | None, batch_size: int) 
                 f"nntrainer ends in the {word} that the source keeps in its loss: it gives probabilities, not logits"
             )
             findings.append(Finding("interface", loss.output, detail))
-        if loss.weights is not None and set(loss.weights) != {1}:
+        if loss.weights:
             findings.append(Finding("approximated", "loss", "nntrainer has no weights for classes or columns"))
         if loss.probability_floor and loss.kind == "binary_cross_entropy":
             detail = f"nntrainer does not hold probabilities within {loss.probability_floor:g} of 0 and 1"
