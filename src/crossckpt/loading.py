@@ -18,6 +18,8 @@ from crossckpt.core.atomic import recovered
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import MismatchError, UnreadableError, UsageError
 from crossckpt.core.exchange import Hints
+from crossckpt.core.limits import require_tensors_within_limits
+from crossckpt.formats.wrong_files import refuse_wrong_file
 from crossckpt.renames import parse_renames, with_renames
 
 PathLike = str | os.PathLike[str]
@@ -57,6 +59,8 @@ def load_with_format(source: PathLike, options: SourceOptions, *, must_rename: b
             raise UnreadableError(f"{path}: expected a checkpoint, found no such file or folder. Check the path.")
         named = options.get("source_format")
         source_format, release = formats.named(named) if named else (formats.of_source(path), None)
+        if named:
+            refuse_wrong_file(path)
         return _read(path, source_format, release, options, must_rename), source_format.name
     except OSError as error:
         raise UnreadableError(f"{path}: cannot be read ({error}). Check the path and its rights.") from error
@@ -80,6 +84,7 @@ def _read(
             f"{path}: --{flags[0]} is for PyTorch's files, and this is {source_format.name}. Leave it out."
         )
     checkpoint = _with_network(path, source_format, hints, must_rename)
+    require_tensors_within_limits(path, checkpoint.tensors)
     if shape:
         checkpoint = overrides.with_example_shape(checkpoint, shape)
     if loss := options.get("loss"):

@@ -10,6 +10,7 @@ import numpy as np
 
 from crossckpt.core.errors import UnreadableError, UnsupportedError
 from crossckpt.core.files import Buffer, map_file
+from crossckpt.core.limits import require_tensors_within_limits
 from crossckpt.core.tensor import Array, DType, Tensor, item_size, numpy_dtype, raw_bytes
 
 _CODES: dict[DType, str] = {
@@ -49,26 +50,27 @@ class Placement:
             stream.write(content)
 
 
-def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The mapped tensors, in the header's order, and the metadata."""
+def read(path: Path, title: Path | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The mapped tensors, in the header's order, and the metadata. `title` is what messages call the file."""
     import safetensors
 
-    buffer = map_file(path)
+    buffer, title = map_file(path), title or path
     try:
         with safetensors.safe_open(path, framework="numpy"):
             data_start = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
         entries = msgspec.json.decode(buffer[_LENGTH.size : data_start])
-    except (safetensors.SafetensorError, msgspec.DecodeError, OSError) as error:
+    except (safetensors.SafetensorError, msgspec.DecodeError, struct.error, OSError) as error:
         raise UnreadableError(
-            f"{path}: expected a whole safetensors file, found a damaged one ({error}). Copy it again."
+            f"{title}: expected a whole safetensors file, found a damaged one ({error}). Copy it again."
         ) from error
     metadata = entries.pop(_METADATA, None) or {}
     tensors = {}
     for name, entry in entries.items():
         if entry["dtype"] not in _DTYPES:
-            raise UnsupportedError(f"{path}: tensor {name!r} is of type {entry['dtype']}. Save it as float32 instead.")
+            raise UnsupportedError(f"{title}: tensor {name!r} is of type {entry['dtype']}. Save it as float32 instead.")
         offset = data_start + entry["data_offsets"][0]
         tensors[name] = _mapped(buffer, offset, tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+    require_tensors_within_limits(title, tensors)
     return tensors, metadata
 
 

@@ -5,14 +5,13 @@ import re
 from pathlib import Path
 
 from crossckpt.core.files import map_file
-
-LARGEST_TEXT = 4_000_000
+from crossckpt.core.limits import MOST_TEXT_BYTES
 
 
 def read_text(path: Path) -> str | None:
     """The text, with plain line ends and spaces. None for a binary file."""
     buffer = map_file(path)
-    if len(buffer) > LARGEST_TEXT:
+    if len(buffer) > MOST_TEXT_BYTES:
         return None
     content = buffer[:]
     # PowerShell redirects output to UTF-16.

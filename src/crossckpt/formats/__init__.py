@@ -9,7 +9,7 @@ from typing import cast
 from crossckpt.core.conventions import PYTORCH_CONVENTIONS, Conventions
 from crossckpt.core.errors import UnreadableError, UnsupportedError, UsageError
 from crossckpt.core.exchange import Reader, Writer
-from crossckpt.core.files import first_bytes, zip_names
+from crossckpt.formats import wrong_files
 from crossckpt.formats.djl.folders import newest_with_prefix
 
 
@@ -62,13 +62,11 @@ def locate(path: Path) -> Path:
 
 def of_source(path: Path) -> Format:
     """The format of an existing file or folder, by its content."""
+    wrong_files.refuse_wrong_file(path)
     for each in FORMATS:
         if each.reads and each.reader().recognizes(path):
             return each
-    raise UnreadableError(
-        f"{path}: expected a checkpoint ({_names('reads')}), found {_describe(path)}. "
-        "Check that it is the right file and was copied whole, or name its format with --from."
-    )
+    raise UnreadableError(f"{path}: expected a checkpoint ({_names('reads')}), found {wrong_files.describe(path)}.")
 
 
 def of_target(path: Path) -> Format:
@@ -89,15 +87,3 @@ def conventions_of(name: str) -> Conventions:
 
 def _names(ability: str) -> str:
     return ", ".join(each.name for each in FORMATS if getattr(each, ability))
-
-
-def _describe(path: Path) -> str:
-    if path.is_dir():
-        return "a folder that holds none"
-    start = first_bytes(path, 16)
-    if start.startswith(b"version https://"):
-        return "a Git LFS pointer (`git lfs pull` fetches the file itself)"
-    if start.startswith(b"PK"):
-        entries = zip_names(path)
-        return f"a zip of other things ({', '.join(entries[:4])})" if entries else "a zip that is damaged or cut short"
-    return f"a file that starts with {start!r}" if start else "an empty file"

@@ -5,8 +5,7 @@ from typing import Any
 import yaml
 
 from crossckpt.core.errors import UnreadableError
-
-_DEEPEST = 16
+from crossckpt.core.limits import MOST_YAML_DEPTH
 
 
 class Located(dict[str, Any]):
@@ -24,7 +23,7 @@ def parse(text: str, source: str) -> Any:
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None) or depth > _DEEPEST:
+            if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None) or depth > MOST_YAML_DEPTH:
                 line = event.start_mark.line + 1 if event.start_mark else 0
                 raise _error(source, line, "plain values", "an alias, a tag or very deep nesting")
         root = yaml.compose(text, yaml.BaseLoader)
