@@ -53,7 +53,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for name in MAIN:
             print(f"| `{name}` |", " | ".join(f"{error:.0e}" for error in errors_of(name, Path(scratch))), "|")
-    print("\n| runs | count | worst losses | worst weights |\n|---|---|---|---|")
+    print("\n| release | runs | worst losses | worst weights |\n|---|---|---|---|")
     old = [old_drift(case) for case in CASES if case not in WRONG_GRADIENT]
     for title, errors in [("1.0.0-M2.1", [current_drift(case) for case in EXACT]), ("0.5.0 to 1.0.0-M1.1", old)]:
         print(f"| {title} | {len(errors)} |", " | ".join(f"{error:.0e}" for error in np.max(errors, axis=0)), "|")

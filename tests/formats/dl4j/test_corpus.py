@@ -78,6 +78,12 @@ def test_the_moon_run_retraces_the_curve_from_dl4js_own_test_suite(folder, cli, 
     assert relative_error(weights, nd4j_array(folder / "beta7_moon_nesterovs.params_after.bin").ravel()) < 1e-5
 
 
+def random_labels(random, shape):
+    """One-hot along axis 1, or zeros and ones if that has one column."""
+    classes = random.integers(max(shape[1], 2), size=(shape[0], 1, *shape[2:]))
+    return (classes == np.arange(shape[1]).reshape(-1, *[1] * (len(shape) - 2))).astype(np.float32)
+
+
 def flat(checkpoint, like):
     """The checkpoint's tensors as the vector that the zip `like` would hold."""
     slices = parse(configuration(like), str(like), crossckpt.load(like).origin.settings["release"]).coefficients
@@ -140,9 +146,7 @@ def test_a_public_model_converts_and_learns(name, folder, tmp_path):
     crossckpt.convert(folder / f"{name}.zip", tmp_path / "m.crossckpt")
     outputs = onnx_outputs(tmp_path / "m.crossckpt/model.onnx", data["x"])
     for output, value in outputs.items():
-        classes = random.integers(max(value.shape[1], 2), size=value[:, :1].shape)
-        one_hot = classes == np.arange(value.shape[1]).reshape(-1, *[1] * (value.ndim - 2))
-        data[output if len(outputs) > 1 else "y"] = one_hot.astype(np.float32)
+        data[output if len(outputs) > 1 else "y"] = random_labels(random, value.shape)
 
     trainer = crossckpt.Trainer(tmp_path / "m.crossckpt")
     start = values(trainer.checkpoint)

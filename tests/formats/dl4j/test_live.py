@@ -5,6 +5,7 @@ import pytest
 
 import crossckpt
 from tests.formats.dl4j.cases import FOLDER, MAIN, Recorded
+from tests.formats.dl4j.test_corpus import TRAINABLE, random_labels
 from tests.support import onnx_outputs, relative_error
 from tools import dl4j_oracle
 
@@ -40,25 +41,48 @@ def test_short_batches_and_epoch_ends_go_as_in_dl4j(tmp_path):
         assert_resumes_as_recorded(*job)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["beta4_lenet_nesterovs_trained", "beta7_mnist_mlp_schedule", "beta7_resnet_adam_trained", "m11_resnet_hash_order"],
-)
-def test_public_models_give_dl4js_outputs_and_next_losses(name, corpus, tmp_path):
-    source, random = corpus / f"dl4j/{name}.zip", np.random.default_rng(0)
-    network = crossckpt.load(source).network
-    # These models take black-and-white images, or game boards of zeros and ones.
-    x = random.integers(2, size=(40, *(size or 3 for size in network.inputs[0].shape))).astype(np.float32)
-    labels = {}
-    for output in network.outputs:
-        (width,) = network.shapes()[output.node]
-        labels[output.name] = np.eye(width)[random.integers(width, size=40)] if width > 1 else random.random((40, 1))
-    data = {"x": x, "y": labels["output"]} if "output" in labels else {network.inputs[0].name: x, **labels}
-    np.savez(tmp_path / "d.npz", **{key: array.astype(np.float32) for key, array in data.items()})
-    dl4j_oracle.record(source, tmp_path / "d.npz", tmp_path / "dl4j", 8, 5)
+def test_a_masked_lstm_trains_as_in_dl4j_where_no_gradient_meets_the_padding(tmp_path):
+    run = Recorded("mask_zero_last_step")
+    x = np.random.default_rng(0).normal(size=run.data["x"].shape).astype(np.float32)
+    for row, sequence in enumerate(x):
+        sequence[:, 1 + row % 7 :] = 0
+    np.savez(tmp_path / "d.npz", x=x, y=run.data["y"])
+    dl4j_oracle.record(run.zip, tmp_path / "d.npz", tmp_path / "dl4j", 4, 8)
+    assert_resumes_as_recorded(run.zip, tmp_path / "d.npz", tmp_path / "dl4j", 4)
 
-    expected = np.load(tmp_path / "dl4j/expected.npz")
-    crossckpt.convert(source, tmp_path / "m.crossckpt")
-    for output, found in onnx_outputs(tmp_path / "m.crossckpt/model.onnx", x[:8]).items():
-        assert relative_error(found, expected["output" if len(labels) == 1 else f"output/{output}"]) < 1e-5
-    assert_resumes_as_recorded(tmp_path / "m.crossckpt", tmp_path / "d.npz", tmp_path / "dl4j", 8)
+
+# Those that M2.1 runs as their own release did.
+PUBLIC = [
+    "beta4_lenet_nesterovs_trained",
+    "beta7_cnn3d_nesterovs",
+    "beta7_mnist_mlp_schedule",
+    "beta7_resnet_adam_trained",
+    "m11_resnet_hash_order",
+    "m21_rnnoutput_sgd",
+]
+
+
+def test_public_models_give_dl4js_outputs_and_next_losses(corpus, tmp_path):
+    random, outputs, jobs = np.random.default_rng(0), {}, []
+    for name in PUBLIC:
+        source, bundle = corpus / f"dl4j/{name}.zip", tmp_path / f"{name}.crossckpt"
+        crossckpt.convert(source, bundle)
+        # These models take black-and-white images, or game boards of zeros and ones.
+        x = random.integers(2, size=(40, *TRAINABLE[name])).astype(np.float32)
+        outputs[name] = onnx_outputs(bundle / "model.onnx", x)
+        labels = {key: random_labels(random, value.shape) for key, value in outputs[name].items()}
+        input_name = crossckpt.load(bundle).network.inputs[0].name
+        np.savez(
+            tmp_path / f"{name}.npz",
+            **({"x": x, "y": labels["output"]} if "output" in labels else {input_name: x, **labels}),
+        )
+        jobs.append(dl4j_oracle.Recording(source, tmp_path / f"{name}.npz", tmp_path / name, 8, 5))
+    dl4j_oracle.record_all(jobs)
+
+    for name, job in zip(PUBLIC, jobs, strict=True):
+        expected = np.load(job.out_dir / "expected.npz")
+        for output, found in outputs[name].items():
+            assert (
+                relative_error(found[:8], expected["output" if len(outputs[name]) == 1 else f"output/{output}"]) < 1e-5
+            ), name
+        assert_resumes_as_recorded(tmp_path / f"{name}.crossckpt", job.data, job.out_dir, 8)
