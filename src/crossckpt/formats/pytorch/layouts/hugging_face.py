@@ -154,6 +154,9 @@ def with_weighting(source: Source, probed: Weighting | None) -> Source:
     if not is_sure and (is_generative or source.run.accumulate > 1):
         detail = f"the Trainer scales a step's loss by model and release ({listed([release])}); taken as {weighting}"
         findings.append(Finding("assumed", "accumulation", f"{detail}. --weighting sets it"))
+    if weighting == "sum" and source.run.ranks > 1:
+        detail = "for this model the Trainer can add up the losses of its ranks too; here they are averaged"
+        findings.append(Finding("approximated", "accumulation", detail))
     return dataclasses.replace(source, run=replace(source.run, weighting=weighting), findings=tuple(findings))
 
 
