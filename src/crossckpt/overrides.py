@@ -56,7 +56,14 @@ def with_example_shape(checkpoint: Checkpoint, shape: tuple[int, ...]) -> Checkp
     network = checkpoint.network
     if network is None or None not in (first := network.inputs[0]).shape or len(first.shape) != len(shape):
         return checkpoint
-    inputs = (replace(first, example=shape), *network.inputs[1:])
+    # An exported graph's inputs may share the length, as tokens and their mask do.
+    port = network.port_of(first.name)
+    alike = {
+        each.name for each in network.inputs if port and (own := network.port_of(each.name)) and own.shape == port.shape
+    }
+    inputs = tuple(
+        replace(each, example=shape) if each.name in {first.name, *alike} else each for each in network.inputs
+    )
     return _changed(checkpoint, [], network=replace(network, inputs=inputs))
 
 

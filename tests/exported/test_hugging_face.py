@@ -99,6 +99,13 @@ def test_each_task_has_its_own_loss(model_class, settings, inputs, losses, tmp_p
     assert inputs == 1 or all(each.shape == (None,) for each in architecture.network.inputs)
 
 
+def test_a_bundle_validates_against_the_real_model_at_a_stated_length(cli, tmp_path):
+    transformers.BertForSequenceClassification(transformers.BertConfig(**TINY)).save_pretrained(tmp_path)
+    ends = [tmp_path / "model.safetensors", tmp_path / "a.crossckpt", "--arch", f"hf:{tmp_path}", "--input-shape", 12]
+    assert cli("convert", *ends).code == 0
+    assert cli("validate", *ends, "--json").json["ok"]
+
+
 def test_code_that_comes_with_a_model_is_never_run(cli, tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     torch.save({"w": torch.ones(1)}, tmp_path / "w.pt")

@@ -261,3 +261,40 @@ def test_a_damaged_or_foreign_file_gets_a_short_error(cli, tmp_path):
     outcome = cli("inspect", written(tmp_path / "m.onnx", [node], [3], [3]))
     assert outcome.code == 4
     assert "com.microsoft.FastGelu" in outcome.stderr
+
+
+NOT_FROM_PYTORCH = {
+    "LRN": ([], {"size": 3, "alpha": 0.5}),
+    "Selu": ([], {"alpha": 1.2, "gamma": 0.8}),
+    "Mean": (["h", "x"], {}),
+    "SpaceToDepth": ([], {"blocksize": 2}),
+    "DepthToSpace": ([], {"blocksize": 2}),
+    "GlobalMaxPool": ([], {}),
+    "ReduceSumSquare": ([], {"axes": [-1, 1]}),
+    "AveragePool": ([], {"kernel_shape": [2, 3], "strides": [1, 2], "auto_pad": "SAME_LOWER"}),
+    "Conv": (["kernel"], {"auto_pad": "SAME_UPPER", "strides": [2, 1], "group": 2}),
+    "Resize": (["", "scales"], {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}),
+}
+
+
+@pytest.mark.parametrize("kind", NOT_FROM_PYTORCH)
+def test_a_graph_has_the_slope_that_the_file_has_in_onnxruntime(kind, tmp_path):
+    (operands, settings), rng = NOT_FROM_PYTORCH[kind], np.random.default_rng(1)
+    nodes = [
+        helper.make_node("Mul", ["x", "w"], ["h"]),
+        helper.make_node(kind, ["h", *operands], ["g"], **settings),
+        helper.make_node("Flatten", ["g"], ["y"]),
+    ]
+    x, w, step, kernel = (
+        rng.normal(size=each).astype("float32") for each in [(2, 4, 4, 6), (4, 4, 6), (4, 4, 6), (6, 2, 2, 2)]
+    )
+
+    def file(weight):
+        constants = {"kernel": kernel, "scales": np.float32([1, 1, 1.5, 2])}
+        return written(tmp_path / "m.onnx", nodes, [4, 4, 6], [None], w=weight, **constants)
+
+    rise = onnx_outputs(file(w + 1e-3 * step), x)["y"] - onnx_outputs(file(w - 1e-3 * step), x)["y"]
+    checkpoint = crossckpt.load(file(w))
+    tensors = {name: each.numpy() for name, each in checkpoint.tensors.items()}
+    gradient = probing.gradients(checkpoint.network, tensors, {"x": x}, {"y": rise}).gradients["w"]
+    assert relative_error((gradient * step).sum(), (rise * rise).sum() / 2e-3) < 1e-2

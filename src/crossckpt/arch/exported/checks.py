@@ -45,10 +45,10 @@ def check(
         raise ExportError(f"only {'its graph' if lone[0] in found else 'PyTorch'} gives the {lone[0]}")
     errors = {key: error for key, error in _errors(found, expected).items() if not error <= TOLERANCE}
     noise = _noise(subject, signature, inputs, list(weights.values()), expected, with_gradients) if errors else {}
-    for key, error in errors.items():
-        if not error <= _NOISE_ALLOWED * noise[key]:
+    for key, gap in errors.items():
+        if not gap <= _NOISE_ALLOWED * noise[key]:
             given = ", ".join(str(list(each.shape)) for each in inputs)
-            raise ExportError(f"for inputs of {given}, its graph's {key} is off by {error:.1e} of PyTorch's")
+            raise ExportError(f"for inputs of {given}, its graph's {key} is off by {gap:.1e} of PyTorch's")
 
 
 def _reference(

@@ -24,14 +24,8 @@ _LENGTH, _TARGET_LENGTH = 7, 5
 # With these, transformers would fetch a model, or load code or kernels that the file names.
 _REFUSED = ("backbone", "quantization_config", "use_pretrained_backbone")
 _IGNORED = (
-    "auto_map",
-    "custom_pipelines",
-    "dtype",
-    "torch_dtype",
-    "gradient_checkpointing",
-    "torchscript",
-    "return_dict",
-)
+    "auto_map", "custom_pipelines", "dtype", "torch_dtype", "gradient_checkpointing", "torchscript", "return_dict",
+)  # fmt: skip
 _RESULTS = ("logits", "start_logits", "end_logits")
 
 

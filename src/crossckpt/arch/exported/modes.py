@@ -46,7 +46,7 @@ class Exporting(TorchFunctionMode):
     """
 
     def __init__(self, varying: Iterable[Tensor], training: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.guards: list[Tensor] = []
         self._training = training
         self._varying = {id(each): each for each in varying}
@@ -104,10 +104,11 @@ class WithoutDropout(TorchFunctionMode):
             args[4] = max(args[4], self._length)
         elif func in RECURRENT:
             args[6 if isinstance(args[3], list | tuple) else 5] = 0.0
-        elif at := {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}.get(func):  # type: ignore[call-overload]
+        elif at := {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}.get(func):
             args[at : at + 1] = [0.0] if args[at:] else []
             kwargs.pop("dropout_p", None)
-        return MEANS.get(func, func)(*args, **kwargs)
+        steady: Callable[..., Any] = MEANS.get(func, func)
+        return steady(*args, **kwargs)
 
 
 def _name(function: Any) -> str:

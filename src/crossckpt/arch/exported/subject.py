@@ -101,7 +101,7 @@ class Subject:
                     continue
                 is_written = now is not copies[name] or now._version != versions[name]
                 # batch_norm writes its statistics without saying so.
-                if is_written or not (torch.jit.is_tracing() or torch.allclose(now, table[key], 0, 0, True)):
+                if is_written or not (torch._C._is_tracing() or torch.allclose(now, self.tensors[name], 0, 0, True)):
                     changed[name] = now
 
 

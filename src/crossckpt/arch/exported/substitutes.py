@@ -36,7 +36,7 @@ def detached(x: Tensor) -> Tensor:
     if not x.requires_grad:
         return x
     with torch.no_grad():
-        return _Detach.apply(x)  # type: ignore[no-untyped-call, no-any-return]
+        return _Detach.apply(x)  # type: ignore[no-any-return]
 
 
 class _Context:

@@ -11,7 +11,7 @@ import onnx.inliner
 from onnx import helper, numpy_helper
 
 from crossckpt.core.errors import UnreadableError, UnsupportedError
-from crossckpt.core.files import map_file
+from crossckpt.core.files import map_file, named_by
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.tensor import Array, DType, Tensor
 from crossckpt.formats.onnx.indices import look_up_directly
@@ -43,7 +43,7 @@ class Opened:
 
     @property
     def opset(self) -> int:
-        return next(each.version for each in self.model.opset_import if not each.domain)
+        return int(self.model.opset_import[0].version)
 
 
 def open_model(path: Path) -> Opened:
@@ -58,7 +58,7 @@ def open_model(path: Path) -> Opened:
         ) from error
     graph = model.graph
     for each in [*model.opset_import, *stored.all_nodes(graph)]:
-        each.domain = "" if each.domain == "ai.onnx" else each.domain  # type: ignore[attr-defined]
+        each.domain = "" if each.domain == "ai.onnx" else each.domain
     unknown = (node for node in stored.all_nodes(graph) if node.domain or not onnx.defs.has(node.op_type))
     if foreign := sorted({f"{node.domain}.{node.op_type}".lstrip(".") for node in unknown}):
         raise UnsupportedError(
@@ -162,13 +162,7 @@ def _values(proto: onnx.TensorProto, path: Path) -> Array:
 
 
 def _beside(path: Path, location: str, tensor: str) -> Path:
-    """Links count as what they lead to. The model may itself be a link, as in the Hugging Face cache."""
-    target, folders = (path.parent / location).resolve(), (path.parent.resolve(), path.resolve().parent)
-    if Path(location).is_absolute() or ".." in Path(location).parts or not any(map(target.is_relative_to, folders)):
-        raise UnreadableError(
-            f"{path}: expected the data of tensor {tensor!r} in the model's own folder, found the path {location!r}, "
-            "which leads outside it. Save the model again with its data beside it."
-        )
+    target = named_by(path, location)
     if not target.is_file():
         raise UnreadableError(
             f"{path}: expected the data of {tensor!r} in {location!r}, found no such file. Copy it too."

@@ -5,7 +5,8 @@ import contextlib
 import numpy as np
 import onnx
 from onnx import helper
-from onnx.reference import ReferenceEvaluator
+
+from crossckpt.graph.exported.values import evaluate
 
 _ON_INDICES = {"Add", "Cast", "Constant", "Less", "Mul", "Not", "Where"}
 
@@ -26,9 +27,8 @@ def look_up_directly(model: onnx.ModelProto, rows: dict[str, int]) -> None:
         if not starts or len(steps) < 2:
             continue
         (start,), every = starts, np.arange(rows[node.input[0]])
-        part = helper.make_graph(steps[::-1], "", [start], [helper.make_empty_tensor_value_info(node.input[1])])
         with contextlib.suppress(Exception):  # What cannot be computed stays as it is.
             given = every.astype(helper.tensor_dtype_to_np_dtype(start.type.tensor_type.elem_type))
-            found = ReferenceEvaluator(part, {"": model.opset_import[0].version}).run(None, {start.name: given})[0]
+            found = evaluate(steps[::-1], {start.name: given}, [node.input[1]], model.opset_import[0].version)[0]
             if np.array_equal(found, every) and (casts or given.dtype.kind == "i"):
                 node.input[1] = start.name if given.dtype.kind == "i" else casts[-1].output[0]

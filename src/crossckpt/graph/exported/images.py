@@ -58,7 +58,7 @@ def overhang(window: Window, sizes: Sequence[int]) -> Pads:
 
 def _conv(call: Call) -> str:
     layer = conv_of(call.kind, call.settings, call.value(1).shape, call.shape[2:], call.has(2))
-    return call.as_layer(layer, **dict(zip(layer.tensor_specs(), call.names[1:], strict=False)))
+    return call.as_layer(layer, call.x, call.shape, **dict(zip(layer.tensor_specs(), call.names[1:], strict=False)))
 
 
 def _pool(call: Call) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from crossckpt.core.errors import MismatchError, UnsupportedError
 from crossckpt.core.layers.exported import Exported
@@ -16,7 +15,7 @@ from crossckpt.core.network import Node
 from crossckpt.core.shapes import known, show
 from crossckpt.graph.builder import OPSET, GraphBuilder
 from crossckpt.graph.exported import arithmetic, images, rearranging, recurrence, stored
-from crossckpt.graph.exported.values import FLOATS, Call, NoGradientError, Value, name_of
+from crossckpt.graph.exported.values import FLOATS, Call, NoGradientError, Value, evaluate, name_of
 from crossckpt.graph.layers.site import Site, TrainingPass
 
 RULES: dict[str, Callable[[Call], str | list[str]]] = {
@@ -194,14 +193,12 @@ class _Rewriter:
         return results
 
     def _folded(self, node: onnx.NodeProto) -> list[Value]:
-        feeds = {name: self.value(name).data for name in node.input if name}
-        declared = [[helper.make_empty_tensor_value_info(name) for name in each] for each in (feeds, node.output)]
+        feeds = {name: data for name in node.input if name and (data := self.value(name).data) is not None}
         try:
-            with np.errstate(all="ignore"):
-                arrays = ReferenceEvaluator(helper.make_graph([node], "", *declared), {"": OPSET}).run(None, feeds)
+            arrays = evaluate([node], feeds, node.output)
         except Exception as error:
             raise self.misfit(f"its {node.op_type} fails ({stored.first_line(error)})") from error
-        return [Value.of(np.asarray(each)) for each in arrays]
+        return [Value.of(each) for each in arrays]
 
     def _of_sequence(self, node: onnx.NodeProto) -> Sequence[_Item]:
         """Lists of tensors block the gradient, so they exist only here."""

@@ -105,7 +105,7 @@ def prune(graph: onnx.GraphProto) -> None:
 
 def rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
     for each in [*graph.input, *graph.output, *graph.initializer, *graph.value_info]:
-        each.name = names.get(each.name, each.name)  # type: ignore[attr-defined]
+        each.name = names.get(each.name, each.name)
     for node in graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]

@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from crossckpt.core.layers import Layer
 from crossckpt.core.network import Node
 from crossckpt.core.tensor import Array
+from crossckpt.graph.builder import OPSET
 from crossckpt.graph.layers import LOWERINGS
 from crossckpt.graph.layers.site import Site
 
@@ -108,6 +111,16 @@ class Call:
         node = Node.of(self.site.node.name, layer, "x")
         training = dataclasses.replace(self.site.training, rows=rows)
         return LOWERINGS[type(layer)](layer, Site(node, (x or self.x,), (tuple(row),), tensors, self.graph, training))
+
+
+def evaluate(
+    nodes: Sequence[onnx.NodeProto], feeds: dict[str, Array], outputs: Iterable[str], opset: int = OPSET
+) -> list[Array]:
+    """In NumPy. A node that cannot be computed may raise anything."""
+    starts, ends = ([onnx.helper.make_empty_tensor_value_info(name) for name in each] for each in (feeds, outputs))
+    with np.errstate(all="ignore"):
+        arrays = ReferenceEvaluator(onnx.helper.make_graph(nodes, "", starts, ends), {"": opset}).run(None, feeds)
+    return [np.asarray(each) for each in arrays]
 
 
 def name_of(value: Value, site: Site) -> str:

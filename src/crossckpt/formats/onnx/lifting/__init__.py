@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
+from onnx import numpy_helper
 
 from crossckpt.core.errors import MismatchError
 from crossckpt.core.layers import Activation
@@ -16,9 +15,8 @@ from crossckpt.formats.onnx.examples import Interface
 from crossckpt.formats.onnx.file import FLOATS, Opened
 from crossckpt.formats.onnx.lifting import pointwise, structure, weighted
 from crossckpt.formats.onnx.lifting.flows import BATCH, FREE, Constant, Draft, Flow, NoLayerError, Step
-from crossckpt.graph.builder import OPSET
 from crossckpt.graph.exported import stored
-from crossckpt.graph.exported.values import NoGradientError
+from crossckpt.graph.exported.values import NoGradientError, evaluate
 
 _RULES: dict[str, Callable[[Draft, Step], Flow | Sequence[Flow]]] = {
     **pointwise.RULES,
@@ -139,10 +137,7 @@ class _Lifter:
 
 
 def _evaluated(node: onnx.NodeProto, feeds: dict[str, Array]) -> list[Array]:
-    declared = [[helper.make_empty_tensor_value_info(name) for name in each] for each in (feeds, node.output)]
     try:
-        with np.errstate(all="ignore"):
-            arrays = ReferenceEvaluator(helper.make_graph([node], "", *declared), {"": OPSET}).run(None, feeds)
+        return evaluate([node], feeds, node.output)
     except Exception as error:
         raise NoLayerError(f"it cannot be computed ({stored.first_line(error)})") from error
-    return [np.asarray(each) for each in arrays]
