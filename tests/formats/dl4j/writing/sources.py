@@ -24,6 +24,7 @@ from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.optimizer import ClipNorm, ClipValue, Group, Optimizer, Regularization, Renormalize
 from tests.builders import chain, checkpoint_of
+from tests.matrix.drawing import network_of
 from tests.vocabulary import window
 
 ROWS, BATCH = 24, 4
@@ -247,6 +248,7 @@ NETWORKS = {
     "scale_shift": chain((3,), WIDEN, layers.ScaleShift(-0.5, 2.0)),
     **{kind: combined(layers.Elementwise(kind), count=3) for kind in ("add", "subtract", "multiply", "average", "max")},
     "concat_images": combined(layers.Concat(), IMAGE, MIX),
+    "concat_volumes": combined(layers.Concat(), VOLUME, MIX_VOLUME),
     "concat_steps": combined(layers.Concat(-1), STEPS),
     "concat_widths": combined(layers.Concat(3), IMAGE, MIX),
     "square": graph(
@@ -320,11 +322,18 @@ LOSSES = {
     "cosine": Loss("output", "cosine", "rows", margin=0.0),
 }
 
+# Drawn networks that DL4J holds with no finding.
+RANDOM_SEEDS = (14, 26, 33, 35, 42, 66, 83, 93, 107)
+
 CASES = {
     **{name: Case(network) for name, network in NETWORKS.items()},
     **{f"rule_{name}": Case(MLP, rule=rule, gradient_scale=0.5) for name, rule in RULES.items()},
     **{f"schedule_{name}": Case(MLP, rule=RAW_ADAM, schedule=each) for name, each in SCHEDULES.items()},
     **{f"loss_{name}": Case(MLP, loss) for name, loss in LOSSES.items()},
+    "rate_of_zero": Case(
+        MLP, rule=rules.Adam(epsilon=0.05, epsilon_added_to="raw"), schedule=schedules.Piecewise((0, 5), (0.1, 0.0))
+    ),
+    **{f"random_{seed}": Case(network_of(seed), schedule=schedules.Constant(0.01)) for seed in RANDOM_SEEDS},
     "rule_adadelta": Case(MLP, rule=rules.AdaDelta(0.8, 1e-3), schedule=schedules.Constant(1.0)),
     "rule_pytorch_adam": Case(MLP, rule=rules.Adam(), schedule=schedules.Constant(0.01), drifts="epsilon"),
     "rule_plain_momentum": Case(

@@ -13,13 +13,13 @@ from crossckpt.core import layers, schedules
 from crossckpt.core.layers import Activation, BatchNorm, Dense, Recurrent
 from crossckpt.core.network import Node
 from crossckpt.core.normalizer import MinMax, Standardize
-from crossckpt.core.objective import Loss
+from crossckpt.core.objective import Loss, Objective
 from crossckpt.core.optimizer import AdaBelief, AdaDelta, Adam, ClipNorm, ClipValue, Regularization, RmsProp
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.dl4j.writing import zip_stream
 from tests.builders import chain, checkpoint_of, values
 from tests.formats.dl4j.cases import configuration
-from tests.formats.dl4j.writing.sources import CASES, EVERYTHING, LSTM, MLP, RAW_ADAM, STEPS, WIDEN, Case
+from tests.formats.dl4j.writing.sources import CASES, EVERYTHING, LSTM, MLP, MSE, RAW_ADAM, STEPS, WIDEN, Case
 
 
 def saved(case, folder):
@@ -85,6 +85,7 @@ NORMED = chain((3,), WIDEN, BatchNorm(4, unbiased=False))
         (Case(MLP, schedule=schedules.Exponential(0.1, 0.5)), "include the rate"),
         (Case(MLP, rule=RAW_ADAM, schedule=schedules.Cosine(0.1, 0.0, 10**6)), "table"),
         (Case(MLP, rule=RmsProp(centered=True)), "centered"),
+        (Case(chain(STEPS, Recurrent("rnn", 3, 4)), Objective((MSE,), segment_length=2)), "segments"),
         (Case(MLP, rule=AdaDelta()), "no rate"),
         (Case(MLP, rule=AdaBelief()), "AdaBelief"),
         (Case(MLP, regularization=Regularization(sign_decay=0.1)), "L1"),

@@ -16,6 +16,10 @@ def configuration_of(draft: Draft, outputs: list[str], training: Training, data_
         "optimizationAlgo": "STOCHASTIC_GRADIENT_DESCENT", "seed": (checkpoint.run.seed or 0) % 2**63,
     }  # fmt: skip
     segment = checkpoint.objective.segment_length if checkpoint.objective else None
+    if segment and any(vertex.sequence_order == "NWC" for vertex in vertices):
+        detail = "DL4J cuts only [batch, features, time] into segments, so it takes one step for each whole batch"
+        draft.notes.approximate("truncated BPTT", detail)
+        segment = None
     root = shared | {
         "backpropType": "TruncatedBPTT" if segment else "Standard", "tbpttFwdLength": segment or 20,
         "tbpttBackLength": segment or 20, "inferenceWorkspaceMode": "ENABLED", "trainingWorkspaceMode": "ENABLED",

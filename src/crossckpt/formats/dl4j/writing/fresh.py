@@ -73,6 +73,9 @@ def _build(draft: Draft, path: Path) -> tuple[list[str], float, bool]:
             ends.append(add_head(draft, head, heads))
     if unread := [repr(each.name) for each in draft.network.inputs if each.name not in needed]:
         refused["an input that nothing reads"] = unread
+    optimizer = draft.checkpoint.optimizer
+    if any(factor <= 0 for _, factor in ends) or (optimizer and optimizer.gradient_scale <= 0):
+        refused["a scale of the loss or the gradients that is not positive"] = ["the training settings"]
     if refused:
         lines = [f"  {what}, in {', '.join(names)}" for what, names in refused.items()]
         raise UnsupportedError("\n".join([f"{path}: DL4J cannot express:", *lines]))

@@ -7,8 +7,6 @@ from crossckpt.core import schedules as core
 from crossckpt.formats.dl4j.writing import java
 from crossckpt.formats.dl4j.writing.java import Json
 
-# Every layer repeats its table in the JSON.
-MOST_ENTRIES = 20_000
 _LAST_COUNT = 2**31 - 1
 _SETTLED = 1e-7
 
@@ -60,22 +58,27 @@ def settles_at(schedule: core.Schedule) -> int | None:
     return None
 
 
-def table(rate: Callable[[int], float], unit: str, now: int, end: int | None) -> tuple[Json, int | None]:
+def room_for(layers: int) -> int:
+    """How many counts in a row a table may hold. Every layer repeats it in the JSON."""
+    return min(max(500_000 // max(layers, 1), 2_000), 20_000)
+
+
+def table(rate: Callable[[int], float], unit: str, now: int, end: int | None, room: int) -> tuple[Json, int | None]:
     """The rates from `now` until they settle at `end`, and the count from which the table is coarser than that."""
     values, last, coarse_from = {"0": rate(now)}, rate(now), None
     end = max(end, now) if end is not None else None
-    for count, is_exact in _counts(now, end):
+    for count, is_exact in _counts(now, end, room):
         value = rate(count)
         if math.isfinite(value) and not math.isclose(value, last, rel_tol=_SETTLED):
             values[str(count)] = last = value
             if not is_exact and coarse_from is None:
-                coarse_from = now + MOST_ENTRIES
+                coarse_from = now + room
     return java.nd4j("schedule.MapSchedule", scheduleType=unit.upper(), values=values), coarse_from
 
 
-def _counts(now: int, end: int | None) -> Iterator[tuple[int, bool]]:
-    last = min(_LAST_COUNT, now + 100 * MOST_ENTRIES if end is None else end)
-    fine_end = min(last, now + MOST_ENTRIES)
+def _counts(now: int, end: int | None, room: int) -> Iterator[tuple[int, bool]]:
+    last = min(_LAST_COUNT, now + 100 * room if end is None else end)
+    fine_end = min(last, now + room)
     yield from ((count, True) for count in range(now + 1, fine_end + 1))
-    stride = max(1, math.ceil((last - fine_end) / (MOST_ENTRIES // 4)))
+    stride = max(1, math.ceil((last - fine_end) / (room // 4)))
     yield from ((count, stride == 1 and end is not None) for count in reversed(range(last, fine_end, -stride)))

@@ -88,7 +88,15 @@ def _subset(draft: Draft, name: str, source: str, axes: Axes, start: int, stop: 
 def concat(draft: Draft, node: Node, layer: core.Concat) -> Value:
     axes = draft.axis_first(node.inputs[0], layer.axis)
     parts = [draft.held(name, axes) for name in node.inputs]
-    return Value(draft.other(node.name, parts, "MergeVertex", mergeAxis=1) if len(parts) > 1 else parts[0], axes)
+    if len(parts) == 1:
+        return Value(parts[0], axes)
+    if len(axes) <= 3:
+        return Value(draft.other(node.name, parts, "MergeVertex", mergeAxis=1), axes)
+    # MergeVertex has no backward pass for volumes.
+    sized = zip(parts, (draft.sizes(name, axes) for name in node.inputs), strict=True)
+    images = [draft.as_image(f"{node.name}_image", part, sizes) for part, sizes in sized]
+    merged = draft.other(node.name, images, "MergeVertex", mergeAxis=1)
+    return Value(draft.reshape(f"{node.name}_volume", merged, (None,) * 3, draft.sizes(node.name, axes)), axes)
 
 
 def elementwise(draft: Draft, node: Node, layer: core.Elementwise) -> Value:

@@ -9,6 +9,7 @@ from crossckpt.core.schedules import Constant
 from crossckpt.formats.dl4j.writing import java
 from crossckpt.formats.dl4j.writing.draft import Binding, Notes, Vertex
 from crossckpt.formats.dl4j.writing.java import Json
+from crossckpt.formats.dl4j.writing.schedules import room_for
 from crossckpt.formats.dl4j.writing.updaters import Setting, Updater, still, updater_of
 
 _DEFAULT_RATE = 1e-3
@@ -42,6 +43,7 @@ class Training:
             notes.add("approximated" if checkpoint.run.batch_size else "assumed", "optimizer", detail)
         self._summed_rows = self._rows if self._optimizer.works_on_sums else 1
         self._gradient_factor = loss_factor * self._optimizer.gradient_scale * self._summed_rows
+        self._room = room_for(len({name.rpartition(".")[0] for name in self._trainable}))
         self._updaters: dict[Binding, Updater] = {}
 
     def trained(self, binding: Binding) -> list[str]:
@@ -91,7 +93,7 @@ class Training:
         # Two biases get the same gradient, so their sum moves twice as fast as either.
         setting = Setting(
             group.rule, group.schedule, self._gradient_factor, len(names) / self._summed_rows,
-            steps if group.rule.slots else checkpoint.iteration, checkpoint.iteration, checkpoint.epoch,
+            steps if group.rule.slots else checkpoint.iteration, checkpoint.iteration, checkpoint.epoch, self._room,
         )  # fmt: skip
         updater = updater_of(setting)
         if len(binding.sources) > 1 and not self._sum_moves_alike(binding):

@@ -12,6 +12,7 @@ from crossckpt.formats.dl4j.writing.java import Json
 
 _SQUARED_SLOTS = ("second_moment", "max_second_moment", "sum_of_squares")
 _NEGLIGIBLE = 1e-7
+_ALMOST_ZERO = 1e-30
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Setting:
     gradient_factor: its rule sees this multiple of the gradient that DL4J computes.
     rate_factor: the parameter moves by this multiple of the rule's update.
     steps: its completed updates.
+    room: how many rates in a row a table may hold.
     """
 
     rule: core.Rule
@@ -30,6 +32,7 @@ class Setting:
     steps: int
     iteration: int
     epoch: int
+    room: int
 
     @property
     def rate(self) -> float:
@@ -74,7 +77,16 @@ def updater_of(setting: Setting) -> Updater:
             _adadelta(setting, rule, updater)
             return updater
     _add_rate(setting, updater)
+    if "beta1" in updater.conf:
+        _avoid_zero_rates(updater.conf)
     return updater
+
+
+def _avoid_zero_rates(conf: Json) -> None:
+    """DL4J's Adam and its relatives take epsilon for a step size of 0."""
+    conf["learningRate"] = conf["learningRate"] or _ALMOST_ZERO
+    rates = conf.get("learningRateSchedule", {}).get("values", {})
+    rates.update({count: _ALMOST_ZERO for count, rate in rates.items() if not rate})
 
 
 def _conf(kind: str, **settings: object) -> Json:
@@ -197,7 +209,7 @@ def _add_rate(setting: Setting, updater: Updater) -> None:
         def rate(count: int) -> float:
             return factor * schedule.rate(count, count) * (correction(count - now) if correction else 1)
 
-        scheduled, coarse_from = schedules.table(rate, unit, now, end)
+        scheduled, coarse_from = schedules.table(rate, unit, now, end, setting.room)
         if coarse_from is not None:
             updater.notes.append(
                 f"DL4J gets the rates as a table, which takes longer strides from {unit} {coarse_from}"
