@@ -11,13 +11,11 @@ from crossckpt.cli import run
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The README makes the example itself, and the tutorial has a test of its own.
 USING_THE_EXAMPLE = [
-    "docs/api.md",
-    "docs/bundle.md",
-    "docs/dl4j.md",
-    "docs/regularizers.md",
-    "docs/training.md",
-    "docs/validation.md",
+    f"docs/{page.name}"
+    for page in PAGES[1:]
+    if re.search("```(console|python)", page.read_text()) and page.name != "transfer-learning.md"
 ]
 
 
@@ -52,6 +50,7 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", USING_THE_EXAMPLE)
 def test_a_pages_examples_run(page, example, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(example, tmp_path / "example"))
+    monkeypatch.syspath_prepend(tmp_path / "example")
     assert run_examples(page, monkeypatch)
 
 
