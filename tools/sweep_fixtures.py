@@ -54,6 +54,11 @@ class Target:
         in_bundle = self.folder.suffix == ".crossckpt" and self.file != "manifest.json"
         return in_bundle or self.file.endswith((".zip", ".pt"))
 
+    @property
+    def may_ask_for_arch(self) -> bool:
+        """Exit 2 is right for a printed block with an unknown lambda, and for a .bin that is only bare bytes."""
+        return self.file in ("block.txt", "headerless_mlp.bin")
+
 
 def targets() -> Iterator[Target]:
     """Each checkpoint, and each companion that its reader or --arch would open."""
@@ -149,8 +154,7 @@ def _cases(target: Target, cuts: int, changes: int, seed: int) -> Iterator[tuple
                 yield "fault", f"{change}: {fault_of(error)}: {str(error)[:200]!r}"
                 continue
             if isinstance(outcome, int):
-                # A printed block whose lambda has an unknown name asks for another --arch, which is exit 2.
-                is_clean = outcome in (1, 3, 4, sound) or (outcome == 2 and target.file == "block.txt")
+                is_clean = outcome in (1, 3, 4, sound) or (outcome == 2 and target.may_ask_for_arch)
                 yield (f"exit {outcome}", "") if is_clean else ("fault", f"{change}: exit {outcome}")
             elif outcome == sound:
                 yield "same result", ""

@@ -103,3 +103,14 @@ def test_a_second_writer_leaves_a_live_one_alone(tmp_path):
 
     FileOutput(tmp_path / "m.pt", fill).write(force=True)
     assert folder_bytes(tmp_path) == {"m.pt": b"first"}
+
+
+def test_a_companion_that_another_writer_replaced_meanwhile_is_put_back(tmp_path):
+    def fill(stream):
+        file_output(tmp_path / "m.pt", b"second", b"# made 2").write(force=True)
+        stream.write(b"first")
+
+    output = file_output(tmp_path / "m.pt", b"old", b"# made 1")
+    output.write(force=False)
+    FileOutput(output.path, fill, output.companions).write(force=True)
+    assert folder_bytes(tmp_path) == {"m.pt": b"first", "m.py": b"# made 1"}

@@ -22,6 +22,7 @@ from crossckpt.core.errors import MachineError, UsageError
 
 _SCRATCH_MARK = ".crossckpt-partial-"
 _ASIDE_SUFFIX = ".crossckpt-previous"
+_RENAMING_MARK = ".crossckpt-renaming"
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -54,17 +55,21 @@ class FileOutput:
 
     def write(self, *, force: bool) -> list[Path]:
         self.check(force=force)
-        changed = [companion for companion in self.companions if _needs_writing(companion, force)]
         with _scratch_beside(self.path) as scratch:
-            for companion in changed:
+            for companion in self.companions:
                 (scratch / companion.path.name).write_bytes(companion.content)
             with (scratch / self.path.name).open("wb") as stream:
                 self.fill(stream)
             _flush_tree(scratch)
             with _locked(self.path.parent, wait=True):
                 _require_free(self.path, force=force)
-                for target in [*(companion.path for companion in changed), self.path]:
+                # Only now is it known which differ, since another writer may have finished meanwhile.
+                changed = [companion.path for companion in self.companions if _needs_writing(companion, force)]
+                if changed:
+                    (scratch / _RENAMING_MARK).touch()
+                for target in [*changed, self.path]:
                     (scratch / target.name).replace(target)
+                _clear_leftovers(_scratch_folders(self.path))
             _flush(self.path.parent)
         return [self.path, *(companion.path for companion in self.companions)]
 
@@ -111,6 +116,15 @@ def recovered(path: Path) -> Path:
     return _aside(path) if not os.path.exists(path) and os.path.isdir(_aside(path)) else path
 
 
+def is_half_replaced(path: Path) -> bool:
+    """Whether a write was stopped among its renames, so that the companions may be newer than this file."""
+    return any(_stopped_renaming(scratch, path) for scratch in _scratch_folders(path))
+
+
+def _stopped_renaming(scratch: Path, path: Path) -> bool:
+    return os.path.exists(scratch / _RENAMING_MARK) and os.path.exists(scratch / path.name)
+
+
 def _require_free(path: Path, *, force: bool) -> None:
     if not force and os.path.lexists(path):
         raise UsageError(f"{path} already exists. Pass --force to replace it, or choose another destination.")
@@ -148,21 +162,38 @@ def _aside(path: Path) -> Path:
     return path.parent / f".{_short_name(path)}{_ASIDE_SUFFIX}"
 
 
+def _scratch_prefix(path: Path) -> str:
+    return f".{_short_name(path)}{_SCRATCH_MARK}"
+
+
+def _scratch_folders(path: Path) -> list[Path]:
+    return list(path.parent.glob(glob.escape(_scratch_prefix(path)) + "*"))
+
+
+def _remove_scratch(scratch: Path, path: Path) -> None:
+    if not _stopped_renaming(scratch, path):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _clear_leftovers(folders: Sequence[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError), _locked(folder, wait=False) as abandoned:
+            if abandoned:
+                shutil.rmtree(folder)
+
+
 @contextlib.contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
-    prefix = f".{_short_name(path)}{_SCRATCH_MARK}"
     try:
         with contextlib.ExitStack() as stack:
             path.parent.mkdir(parents=True, exist_ok=True)
             # The parent's lock keeps a new scratch folder from being taken for a leftover before it has its own.
             with _locked(path.parent, wait=True):
-                for leftover in path.parent.glob(glob.escape(prefix) + "*"):
-                    with contextlib.suppress(OSError), _locked(leftover, wait=False) as abandoned:
-                        if abandoned:
-                            shutil.rmtree(leftover)
-                scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
+                # One that shows a half-done replacement stays until this write has made a whole one.
+                _clear_leftovers([each for each in _scratch_folders(path) if not _stopped_renaming(each, path)])
+                scratch = Path(tempfile.mkdtemp(prefix=_scratch_prefix(path), dir=path.parent))
                 stack.enter_context(_locked(scratch, wait=True))
-                stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+                stack.callback(_remove_scratch, scratch, path)
             yield scratch
     except OSError as error:
         cure = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose another destination"

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from crossckpt.containers.text import read_text
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UnreadableError, UsageError
-from crossckpt.core.files import map_file
 from crossckpt.core.recipe import BuiltIn, Recipe
 from crossckpt.train.user_terms import Custom, Seen
 
@@ -78,11 +78,13 @@ def _resolved(given: RecipeLike | None, own: Recipe) -> tuple[Recipe, Functions]
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
-    content = _parsed(
-        map_file(path)[:], lambda problem: UnreadableError(f"{path}: not valid YAML: {problem}. Mend it.")
-    )
+    if (text := read_text(path)) is None:
+        raise UnreadableError(f"{path}: expected a recipe in a text file of up to 4 MB, found something else.")
+    content = _parsed(text, str(path))
     if not isinstance(content, dict):
-        raise UsageError(f"{path}: expected keys such as `regularizers:`, found {content!r:.60}.")
+        raise UsageError(
+            f"{path}: expected keys such as `regularizers:`, found {repr(content)[:60] if content else 'none'}."
+        )
     return content
 
 
@@ -95,6 +97,8 @@ def _regularizer(entry: object) -> object:
         entry = msgspec.to_builtins(entry, enc_hook=_number)
     if not isinstance(entry, Mapping):
         raise TypeError(f"expected a regularizer, found {entry!r:.60}; wrap a function of your own in Custom")
+    if isinstance(entry.get("type"), str):
+        entry = {**entry, "type": entry["type"].lower()}
     if entry.get("type") not in [*BUILT_IN_NAMES, "user"]:
         raise TypeError(f"expected a regularizer's type ({', '.join(BUILT_IN_NAMES)}), found {entry.get('type')!r}")
     entry = {
@@ -112,10 +116,10 @@ def _from_text(text: str) -> object:
     """`coral`, `coral=0.5` or `coral=0.5,layer=fc1,warmup={length=200,unit=batch}`."""
     first, _, rest = text.partition(",")
     kind, has_multiplier, multiplier = first.partition("=")
-    settings = _parsed(
-        "{" + re.sub(r"\s*=\s*", ": ", rest).replace(",", ", ") + "}",
-        lambda _: UsageError(f"--regularize: expected NAME[=MULTIPLIER][,KEY=VALUE...], found {text!r}."),
-    )
+    try:
+        settings = _parsed("{" + re.sub(r"\s*=\s*", ": ", rest).replace(",", ", ") + "}", "--regularize")
+    except UnreadableError:
+        raise UsageError(f"--regularize: expected NAME[=MULTIPLIER][,KEY=VALUE...], found {text!r}.") from None
     return {"type": kind.strip().lower(), **({"multiplier": multiplier} if has_multiplier else {}), **settings}
 
 
@@ -125,16 +129,11 @@ def _average(value: object) -> object:
     return None if value in _OFF else {} if value in ("epoch", "true", True) else {"decay": value}
 
 
-def _parsed(content: bytes | str, failure: Callable[[str], Exception]) -> Any:
-    import yaml
+def _parsed(text: str, source: str) -> Any:
+    """Every scalar stays text until its field says what it is: a layer may be called 0, and 1e-3 is a number."""
+    from crossckpt.containers.network_yaml import document  # Imports yaml.
 
-    try:
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, yaml.BaseLoader)):
-            raise failure("a recipe may not have aliases")
-        # Every scalar stays text until its field says what it is: a layer may be called 0, and 1e-3 is a number.
-        return yaml.load(content, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise failure(" ".join(str(error).split())) from None
+    return document.unlocated(document.parse(text, source))
 
 
 def _with_whole_decimals(plain: object) -> object:

@@ -1,5 +1,6 @@
 """YAML as dicts, lists and text. No tag is followed, and no scalar is converted until its meaning is known."""
 
+import re
 from typing import Any
 
 import yaml
@@ -19,6 +20,8 @@ class Word(str):
 
 
 def parse(text: str, source: str) -> Any:
+    # Text copied from a page keeps the fence around it. Blank lines in its place keep the line numbers.
+    text = re.sub(r"^```\w* *$", "", text, flags=re.MULTILINE)
     try:
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):
@@ -34,6 +37,15 @@ def parse(text: str, source: str) -> Any:
             "Indent with spaces, and put a space after each colon."
         ) from error
     return None if root is None else _plain(root, source)
+
+
+def unlocated(value: Any) -> Any:
+    """The same data in exactly the built-in types."""
+    if isinstance(value, dict):
+        return {key: unlocated(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [unlocated(each) for each in value]
+    return str(value) if isinstance(value, str) else value
 
 
 def _plain(node: yaml.Node, source: str) -> Any:

@@ -10,13 +10,14 @@ from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.description import to_plain
 from crossckpt.core.errors import UnreadableError
 from crossckpt.core.files import map_file
+from crossckpt.core.limits import MOST_AXES
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.record import Record
 from crossckpt.core.tensor import DType, item_size, raw_bytes
 from crossckpt.formats.djl.naming import is_statistic
 from crossckpt.formats.djl.parameters import Found
 from crossckpt.formats.djl.records import Hex, ParameterRecord
-from crossckpt.formats.djl.stream import HIGHEST_RANK, Cursor, Misread
+from crossckpt.formats.djl.stream import Cursor, Misread
 
 MAGIC = (0x112).to_bytes(8, "little")
 _WITHOUT_STORAGE, _WITH_STORAGE = [b"\xc8\xfa\x93\xf9"], [b"\xc9\xfa\x93\xf9", b"\xca\xfa\x93\xf9"]
@@ -87,7 +88,7 @@ def _read_array(cursor: Cursor) -> Found:
     cursor.skip(4 * has_magic, "an array")
     if magic in _WITH_STORAGE:
         cursor.number("<i", "dense storage (0)", 0, 0)
-    rank = cursor.number("<i", "a rank", 0, HIGHEST_RANK)
+    rank = cursor.number("<i", "a rank", 0, MOST_AXES)
     shape = tuple(cursor.number("<q" if has_magic else "<I", "an axis size", 1, cursor.left) for _ in range(rank))
     cursor.skip(8, "a device")
     dtype = _TYPES[cursor.number("<i", "a numeric data type", 0, len(_TYPES) - 1)]

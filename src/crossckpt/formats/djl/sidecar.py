@@ -13,6 +13,7 @@ from crossckpt.containers import safetensors
 from crossckpt.core.description import Description
 from crossckpt.core.errors import UnreadableError, UnsupportedError
 from crossckpt.core.files import Buffer
+from crossckpt.core.limits import json_within_limits
 from crossckpt.core.record import Count, Record
 from crossckpt.core.tensor import Tensor
 
@@ -147,6 +148,8 @@ def read_sidecar(path: Path) -> Sidecar:
     try:
         tensors, metadata = safetensors.read(path)
     except UnreadableError as error:
+        if error.__cause__ is None:
+            raise
         raise damaged(path, f"it is not a whole safetensors file ({error.__cause__})") from error
     if metadata.get("format") != FORMAT:
         raise damaged(path, "it is some other safetensors file")
@@ -154,9 +157,10 @@ def read_sidecar(path: Path) -> Sidecar:
         raise UnsupportedError(
             f"{path}: expected sidecar version {VERSION}, found {metadata.get('version')}. Upgrade crossckpt."
         )
+    description = json_within_limits(path, metadata.get("description", "").encode())
     try:
-        return Sidecar(path, msgspec.json.decode(metadata.get("description", ""), type=Contents), tensors)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return Sidecar(path, msgspec.json.decode(description, type=Contents), tensors)
+    except msgspec.DecodeError as error:
         raise damaged(path, f"its description is not valid ({error})") from error
 
 

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Sequence
 
 from crossckpt.core.files import Buffer
+from crossckpt.core.limits import MOST_AXES
 
-HIGHEST_RANK = 32
 MOST_SHAPES = 1024
 _LAYOUT_LETTERS = frozenset(map(ord, "NCDHWT?"))
 
@@ -58,7 +58,7 @@ class Cursor:
         return halves.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
     def shape(self) -> tuple[int, ...]:
-        rank = self.number(">i", "a rank", 0, HIGHEST_RANK)
+        rank = self.number(">i", "a rank", 0, MOST_AXES)
         sizes = tuple(self.number(">q", "an axis size", -1, 2**48) for _ in range(rank))
         self.number(">i", "the rank again", rank, rank)
         for _ in range(rank):

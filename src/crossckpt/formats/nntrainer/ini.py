@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import msgspec
 
 from crossckpt.core.errors import UnreadableError, UnsupportedError
 from crossckpt.core.files import map_file
+from crossckpt.core.limits import MOST_INCLUDED_FILES, MOST_TEXT_BYTES, require_at_most
 from crossckpt.formats.nntrainer.section import Note, Section
 
 MODEL, OPTIMIZER, SCHEDULER = "model", "optimizer", "learningratescheduler"
@@ -58,11 +60,13 @@ class Ini:
 
 def load(path: Path) -> Ini:
     """The file's sections, with each backbone replaced by its layers."""
-    return Ini(str(path), _with_backbones(path, path.parent, ()))
+    return Ini(str(path), _with_backbones(path, path.parent, (), itertools.count(1)))
 
 
 def load_alone(path: Path) -> Ini:
-    return parse(_decode(map_file(path)[:]), str(path))
+    content = map_file(path)
+    require_at_most(path, len(content), MOST_TEXT_BYTES, "bytes of text")
+    return parse(_decode(content[:]), str(path))
 
 
 def parse(text: str, title: str) -> Ini:
@@ -101,7 +105,7 @@ def is_generated(content: bytes) -> bool:
     return content.startswith(_GENERATED.encode())
 
 
-def _with_backbones(path: Path, folder: Path, including: tuple[Path, ...]) -> list[Section]:
+def _with_backbones(path: Path, folder: Path, including: tuple[Path, ...], opened: Iterator[int]) -> list[Section]:
     sections = []
     for section in load_alone(path).sections:
         if section.name in RESERVED or "backbone" not in section.values:
@@ -119,7 +123,9 @@ def _with_backbones(path: Path, folder: Path, including: tuple[Path, ...]) -> li
             raise section.error("backbone", f"a file in {folder}")
         if backbone.resolve() in including or len(including) > _DEEPEST_BACKBONE:
             raise section.error("backbone", "a file that does not include itself")
-        for layer in _with_backbones(backbone, folder, (*including, backbone.resolve())):
+        # Backbones that each include the next one twice would grow without bound.
+        require_at_most(section.place("backbone"), next(opened), MOST_INCLUDED_FILES, "included files")
+        for layer in _with_backbones(backbone, folder, (*including, backbone.resolve()), opened):
             if layer.name not in RESERVED:
                 layer.values["trainable"] = str(section.flag("trainable", True)).lower()
                 sections.append(layer)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import xxhash
 
+from crossckpt.core.atomic import is_half_replaced
 from crossckpt.core.errors import CrossckptError, UnreadableError, UsageError
 from crossckpt.formats.nntrainer import ini as ini_files
 from crossckpt.formats.nntrainer.ini import Ini
@@ -50,6 +51,15 @@ def checksum(weights: Iterable[bytes | memoryview]) -> str:
     for part in weights:
         digest.update(part)
     return digest.hexdigest()
+
+
+def require_finished(path: Path, ini: Ini) -> None:
+    """A stamp cannot tell the .bin of an earlier, longer run from a device's later save."""
+    if is_half_replaced(path):
+        raise UnreadableError(
+            f"{path}: {ini.title} is stale: a write was stopped after it had replaced the .ini and before the .bin. "
+            "Run that command again, or convert again. To read this .bin, name its own .ini with --arch."
+        )
 
 
 def require_belonging(path: Path, ini: Ini, iteration: int, weights: memoryview) -> None:

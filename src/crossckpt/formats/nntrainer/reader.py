@@ -36,6 +36,8 @@ def recognizes(path: Path) -> bool:
 
 def read(path: Path, hints: Hints) -> Checkpoint:
     path, ini, is_named = _pair(path, hints)
+    if not is_named:
+        pairing.require_finished(path, ini)
     findings = [*set_input_shape(ini, None if hints.architecture else hints.input_shape)]
     release = releases.parse(hints.release) if hints.release else None
     if release == releases.V0_3:

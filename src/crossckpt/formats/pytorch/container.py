@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+from crossckpt.containers.zips import ZIP_ERRORS, require_sound_directory
 from crossckpt.core.errors import UnreadableError
 from crossckpt.core.files import first_bytes, map_file, zip_names
+from crossckpt.core.limits import MOST_PICKLE_BYTES, require_at_most
 from crossckpt.formats.pytorch.stored import Storage, rebuild
 from crossckpt.formats.pytorch.unpickler import DamageError, Placeholder, unpickle
 
 LOCAL_HEADER_SIZE = 30
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-MOST_PICKLE_BYTES = 1 << 30
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
 
 
 class _Window(io.RawIOBase):
@@ -54,8 +54,12 @@ class Zip:
         try:
             with zipfile.ZipFile(_Window(data)) as archive:
                 self.entries = {entry.filename: entry for entry in archive.infolist()}
-        except _ZIP_ERRORS as error:
+        except ZIP_ERRORS as error:
             raise DamageError(f"expected a zip directory at the end of its {len(data)} bytes, found none") from error
+        try:
+            require_sound_directory(archive, data)
+        except ZIP_ERRORS as error:
+            raise DamageError(str(error)) from error
 
     def find(self, name: str) -> str | None:
         """The entry of this name, at the top or in the one folder that torch wraps everything in."""
@@ -65,8 +69,9 @@ class Zip:
         return _loader(self.path, self._data, self.entries[name])
 
     def read(self, name: str, most: int) -> bytes:
-        if name not in self.entries or self.entries[name].file_size > most:
-            raise DamageError(f"expected an entry {name!r} of at most {most} bytes, found none")
+        if name not in self.entries:
+            raise DamageError(f"expected an entry {name!r}, found none")
+        require_at_most(self.path, self.entries[name].file_size, most, f"bytes in the entry {name!r}")
         return bytes(self.loader(name)())
 
     def unpickled(self) -> object:
@@ -158,8 +163,6 @@ def _load_legacy(data: memoryview) -> object:
 def _loader(path: Path, data: memoryview, entry: zipfile.ZipInfo) -> Callable[[], bytes | memoryview]:
     place = f"the entry {entry.filename!r}"
     header = bytes(data[entry.header_offset : entry.header_offset + LOCAL_HEADER_SIZE])
-    if len(header) != LOCAL_HEADER_SIZE or not header.startswith(b"PK\x03\x04"):
-        raise DamageError(f"expected {place} at byte {entry.header_offset}, found other bytes")
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise DamageError(f"expected {place} to be stored or deflated, found method {entry.compress_type}")
     start = entry.header_offset + LOCAL_HEADER_SIZE + sum(struct.unpack("<HH", header[26:]))

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from crossckpt.core.limits import MOST_AXES
 from crossckpt.core.tensor import Array, DType, Tensor, item_size, numpy_dtype, raw_bytes
 from crossckpt.formats.pytorch.unpickler import AttributedDict, DamageError, Placeholder
 
@@ -19,7 +20,6 @@ _DTYPES: dict[str, DType] = {name: dtype for dtype, name in STORAGE_CLASSES.item
 _OTHER_ITEM_SIZES = {"ComplexFloatStorage": 8, "ComplexDoubleStorage": 16, "QInt32Storage": 4}
 _NUMPY_SCALARS = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1")
 
-_MOST_AXES = 32
 # An expanded tensor repeats its storage, so its shape alone could ask for any amount of memory.
 _MOST_REPEATED_ELEMENTS = 1 << 24
 _MOST_PLAIN_DEPTH = 32
@@ -176,7 +176,7 @@ def view_of(storage: Storage, dtype: Any, view: list[Any], flags: list[Any]) -> 
     offset, shape, strides = view[0], tuple(view[1]), tuple(view[2])
     place = f"a tensor in storage {storage.key!r}"
     are_counts = all(type(each) is int and 0 <= each < 2**63 for each in (offset, *shape, *strides))
-    if not are_counts or not len(shape) == len(strides) <= _MOST_AXES:
+    if not are_counts or not len(shape) == len(strides) <= MOST_AXES:
         raise DamageError(f"expected an offset, a shape and strides for {place}, found something else")
     available = storage.nbytes // item_size(dtype)
     needed = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

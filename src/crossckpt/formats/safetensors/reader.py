@@ -7,14 +7,14 @@ from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import UnreadableError
 from crossckpt.core.exchange import Hints
 from crossckpt.core.files import first_bytes
+from crossckpt.core.limits import MOST_HEADER_BYTES
 
 _BUFFER_ROLES = ("running_mean", "running_var", "num_batches_tracked")
-_MOST_HEADER_BYTES = 100_000_000
 
 
 def recognizes(path: Path) -> bool:
     start = first_bytes(path, 10)
-    return start[8:] in (b'{"', b"{}", b"{ ", b"{\n") and int.from_bytes(start[:8], "little") <= _MOST_HEADER_BYTES
+    return start[8:] in (b'{"', b"{}", b"{ ", b"{\n") and int.from_bytes(start[:8], "little") <= MOST_HEADER_BYTES
 
 
 def read(path: Path, hints: Hints) -> Checkpoint:

@@ -10,6 +10,7 @@ import msgspec
 
 from crossckpt.core.errors import UnsupportedError
 from crossckpt.core.findings import Finding
+from crossckpt.core.limits import MOST_JSON_BYTES
 from crossckpt.formats.pytorch import container
 from crossckpt.formats.pytorch.container import Zip
 from crossckpt.formats.pytorch.entries import is_optimizer, listed
@@ -18,7 +19,6 @@ from crossckpt.formats.pytorch.objects import Members, ModuleState, module_state
 from crossckpt.formats.pytorch.stored import Storage, number, view_of
 from crossckpt.formats.pytorch.unpickler import DamageError, Placeholder
 
-_MOST_TEXT_BYTES = 1 << 26
 _CLASS = re.compile(r"^class (\w+)\(Module\):\s+__parameters__ = \[(.*)\](?:\s+__buffers__ = \[(.*)\])?", re.MULTILINE)
 _EXPORT_DTYPES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64", 12: "bool",
@@ -61,7 +61,7 @@ def _torchscript(archive: Zip) -> Source:
     @functools.cache
     def classes_in(module: str) -> dict[str, tuple[str, str]]:
         entry = archive.find(f"code/{module.replace('.', '/')}.py")
-        text = archive.read(entry, _MOST_TEXT_BYTES).decode(errors="replace") if entry else ""
+        text = archive.read(entry, MOST_JSON_BYTES).decode(errors="replace") if entry else ""
         return {name: (parameters, buffers) for name, parameters, buffers in _CLASS.findall(text)}
 
     def declared(value: object) -> tuple[str, str] | None:
@@ -114,8 +114,8 @@ def _exported_program(archive: Zip) -> Source:
     lists = [name for name in archive.entries if name.endswith("_weights_config.json")]
     try:
         (name,) = lists
-        weights = msgspec.json.decode(archive.read(name, _MOST_TEXT_BYTES), type=_Weights).config
-    except (ValueError, msgspec.DecodeError) as error:
+        weights = msgspec.json.decode(archive.read(name, MOST_JSON_BYTES), type=_Weights).config
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise UnsupportedError(
             f"{archive.path}: expected a torch.export archive with one list of plain weights, found another kind. "
             "Load it in PyTorch and save its state_dict."
@@ -158,7 +158,7 @@ def _stable_baselines(archive: Zip) -> Source:
 
 def _clip_norm(archive: Zip) -> float | None:
     try:
-        data = json.loads(archive.read("data", _MOST_TEXT_BYTES))
+        data = json.loads(archive.read("data", MOST_JSON_BYTES))
         # TRPO inherits the setting, at 0.
         return number(data.get("max_grad_norm")) or None
     except (ValueError, AttributeError, RecursionError):

@@ -11,7 +11,8 @@ from typing import Any, get_args
 import numpy as np
 
 from crossckpt.core.errors import UnsupportedError
-from crossckpt.core.files import map_file
+from crossckpt.core.files import map_file, named_by
+from crossckpt.core.limits import MOST_PICKLE_BYTES
 from crossckpt.core.tensor import Array, DType, Tensor, numpy_dtype
 from crossckpt.formats.pytorch import container
 from crossckpt.formats.pytorch.entries import listed
@@ -33,7 +34,7 @@ def recognizes(folder: Path) -> bool:
 def open_folder(folder: Path) -> Source:
     if not (folder / _METADATA).is_file():
         raise DamageError(f"expected {_METADATA} beside the .distcp files, found none (a copy can miss a hidden file)")
-    stream = io.BytesIO(map_file(folder / _METADATA)[: container.MOST_PICKLE_BYTES])
+    stream = io.BytesIO(map_file(folder / _METADATA)[:MOST_PICKLE_BYTES])
     metadata: Any = unpickle(stream, rebuild, lambda identifier: Placeholder("persistent object"))
     try:
         items, paths = metadata.state["state_dict_metadata"], metadata.state.get("planner_data") or {}
@@ -63,12 +64,16 @@ def _shape(size: Any) -> Shape:
 
 def _pieces(folder: Path, places: dict[Any, Any]) -> dict[tuple[str, Shape | None], Callable[[], object]]:
     """Each piece is a torch.save file of its own, somewhere in a larger one."""
-    mapped = functools.cache(lambda name: memoryview(map_file(folder / name)))
+
+    @functools.cache
+    def mapped(name: str) -> memoryview:
+        if not (path := named_by(folder / _METADATA, name)).is_file():
+            raise DamageError(f"expected the file {listed([name])} in the folder, found none")
+        return memoryview(map_file(path))
+
     pieces: dict[tuple[str, Shape | None], Callable[[], object]] = {}
     for index, place in places.items():
         name, start, length = (place.state[key] for key in ("relative_path", "offset", "length"))
-        if Path(name).name != name or not (folder / name).is_file():
-            raise DamageError(f"expected the file {listed([name])} in the folder, found none")
         if place.state.get("transform_descriptors") or name.endswith(".safetensors"):
             raise UnsupportedError(
                 f"{folder}: expected pieces from torch.save, found compressed ones or safetensors. "

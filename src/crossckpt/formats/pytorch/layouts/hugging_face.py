@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +14,9 @@ from msgspec.structs import replace
 
 from crossckpt.containers import safetensors
 from crossckpt.core.checkpoint import Run, Weighting
-from crossckpt.core.files import first_bytes, map_file
+from crossckpt.core.files import first_bytes, map_file, named_by
 from crossckpt.core.findings import Finding
+from crossckpt.core.limits import json_within_limits
 from crossckpt.formats.pytorch import container
 from crossckpt.formats.pytorch.carried import packed_entries
 from crossckpt.formats.pytorch.dialect import Home
@@ -30,7 +32,6 @@ WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors"
 _WEIGHTS_OR_INDEX = [name + suffix for name in WEIGHTS for suffix in ("", ".index.json")]
 _ARGUMENTS = "training_args.bin"
 _PARTS = ("optimizer", "scheduler", "scaler")
-_MOST_JSON_BYTES = 1 << 28
 _GENERATIVE = re.compile(r"CausalLM|LMHeadModel|ConditionalGeneration")
 _FIRST_TO_COUNT_LABELS = (4, 46)
 _UNFOLLOWED = {
@@ -97,7 +98,7 @@ def _read_weights(path: Path) -> tuple[Any, list[str]]:
         raise DamageError(f"expected a weight_map of file names in {path.name}, found none")
     shards: dict[str, Any] = {}
     for name in dict.fromkeys(files.values()):
-        if Path(name).name != name or not (path.parent / name).is_file():
+        if not os.path.isfile(named_by(path, name)):  # noqa: PTH113
             raise DamageError(f"expected the shard {listed([name])} beside {path.name}, found no such file")
         shards[name] = _read_shard(path.parent / name)
     for key, name in files.items():
@@ -115,8 +116,8 @@ def _read_shard(path: Path) -> object:
 def _json(path: Path) -> dict[str, Any]:
     try:
         # Unlike msgspec, this reads the NaN that a diverged run logs.
-        content = json.loads(map_file(path)[:_MOST_JSON_BYTES])
-    except (ValueError, RecursionError) as error:
+        content = json.loads(json_within_limits(path, map_file(path)))
+    except ValueError as error:
         raise DamageError(f"expected JSON in {path.name}, found something else ({error})") from error
     if not isinstance(content, dict):
         raise DamageError(f"expected a JSON object in {path.name}, found a {type(content).__name__}")
