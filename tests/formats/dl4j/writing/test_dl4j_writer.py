@@ -19,7 +19,8 @@ from crossckpt.core.tensor import Tensor
 from crossckpt.formats.dl4j.writing import zip_stream
 from tests.builders import chain, checkpoint_of, values
 from tests.formats.dl4j.cases import configuration
-from tests.formats.dl4j.writing.sources import CASES, EVERYTHING, LSTM, MLP, MSE, RAW_ADAM, STEPS, WIDEN, Case
+from tests.formats.dl4j.writing.networks import LSTM, MLP, STEPS, WIDEN
+from tests.formats.dl4j.writing.sources import CASES, EVERYTHING, MSE, RAW_ADAM, Case
 
 
 def saved(case, folder):

@@ -1,6 +1,5 @@
 """A DL4J network under construction, and where each value of the source is in it."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,7 +8,7 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Network, Node
-from crossckpt.core.shapes import Shape, known, position
+from crossckpt.core.shapes import Shape, element_count, known, position
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.dl4j.conf import NotHandledError
 from crossckpt.formats.dl4j.writing import java
@@ -177,8 +176,7 @@ class Draft:
 
     def as_image(self, name: str, source: str, shape: Shape) -> str:
         """[channels, ...] as [channels, cells, 1]."""
-        cells = known(shape[1:])
-        return self.reshape(name, source, shape, (shape[0], cells and math.prod(cells), 1))
+        return self.reshape(name, source, shape, (shape[0], element_count(shape[1:]), 1))
 
     def axis_first(self, name: str, axis: int) -> Axes:
         """The value's present axes, with this one moved to the front, where DL4J has its features."""

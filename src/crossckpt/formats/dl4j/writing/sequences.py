@@ -21,7 +21,7 @@ def recurrent(draft: Draft, node: Node, layer: core.Recurrent) -> Value:
     source = node.inputs[0]
     axes = (_FEATURES, _TIME) if draft.values[source].axes == (_FEATURES, _TIME) else (_TIME, _FEATURES)
     order, last = sequence_order(axes, _FEATURES), draft.held(source, axes)
-    settings = {"activationFn": _function(draft, node, layer.candidate_activation), "rnnDataFormat": order}
+    settings: Json = {"activationFn": _function(draft, node, layer.candidate_activation), "rnnDataFormat": order}
     if layer.cell == "lstm":
         gates = _function(draft, node, layer.gate_activation or core.Activation("sigmoid"))
         settings |= {"gateActivationFn": gates, "forgetGateBiasInit": 1.0, "helperAllowFallback": True}
