@@ -32,9 +32,13 @@ def can_train() -> bool:
     return True
 
 
-def outputs(network: Network, tensors: Arrays, inputs: Arrays) -> dict[str, Array]:
-    graph, feeds, ends = _lowered(network, tensors, inputs, None)
-    return dict(zip(ends, runtime.run_once(graph.model(), feeds), strict=True))
+def outputs(network: Network, tensors: Arrays, inputs: Arrays, *, as_in_training: bool = False) -> dict[str, Array]:
+    """With `as_in_training`, the network must have no dropout."""
+    training = TrainingPass(rows=len(next(iter(inputs.values())))) if as_in_training else None
+    graph, feeds, ends = _lowered(network, tensors, inputs, training)
+    return dict(
+        zip(ends, runtime.run_once(runtime.runnable(graph.model(), graph.detached, "", ()), feeds), strict=True)
+    )
 
 
 def gradients(

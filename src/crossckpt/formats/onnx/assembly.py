@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import onnx
+from msgspec.structs import replace
 
 from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.errors import CrossckptError, UnsupportedError
@@ -35,11 +36,13 @@ def checkpoint_of(path: Path, input_shape: tuple[int, ...] | None) -> Checkpoint
         network, tensors = lift(model.graph, opened, interface)
         if problem := _disagreement(interface, network, tensors):
             raise NoLayerError(f"as layers, it {problem}")
-        findings = []
+        findings: list[Finding] = []
     except NoLayerError as error:
         (network, findings), tensors = graph_network(opened, model, interface, str(error)), opened.weights
         if problem := _disagreement(interface, network, tensors):
             raise UnsupportedError(f"{path}: brought to opset 17 and float32, it {problem}. Export it so.") from None
+        if not findings and (problem := _disagreement(interface, _in_eval_mode(network), tensors, as_in_training=True)):
+            raise UnsupportedError(f"{path}: rewritten for training, it {problem}. Please report this.") from None
         if freed := interface.rows and _with_free_batch(opened, model, interface, str(error)):
             network = freed
         elif interface.rows:
@@ -47,6 +50,12 @@ def checkpoint_of(path: Path, input_shape: tuple[int, ...] | None) -> Checkpoint
             findings.append(Finding("interface", "batch size", detail))
     has_names = opened.model.producer_name == "pytorch" and tensors.keys() == opened.weights.keys()
     return _checkpoint(network, tensors, [*findings, *_doubts(opened, interface, network)], has_names)
+
+
+def _in_eval_mode(network: Network) -> Network:
+    first, *others = network.nodes
+    layer = replace(network.exported[0], graph=network.exported[0].inference_graph or network.exported[0].graph)
+    return replace(network, nodes=(replace(first, layer=layer), *others))
 
 
 def _with_free_batch(opened: Opened, model: onnx.ModelProto, interface: Interface, reason: str) -> Network | None:
@@ -69,7 +78,8 @@ def _described(opened: Opened, interface: Interface) -> Checkpoint | None:
     text = next((each.value for each in opened.model.metadata_props if each.key == NETWORK_KEY), None)
     with contextlib.suppress(msgspec.MsgspecError, CrossckptError, RecursionError):
         network = msgspec.json.decode(text or "", type=Network)
-        specs, network_ends = network.tensor_specs(), [each.name for each in (*network.inputs, *network.outputs)]
+        specs = network.tensor_specs()
+        network_ends = [each.name for each in network.inputs] + [each.name for each in network.outputs]
         counters = {
             name: Tensor.zeros((), "int64") for name, each in specs.items() if each.is_buffer and not each.shape
         }
@@ -81,9 +91,11 @@ def _described(opened: Opened, interface: Interface) -> Checkpoint | None:
     return None
 
 
-def _disagreement(interface: Interface, network: Network, tensors: Mapping[str, Tensor]) -> str | None:
+def _disagreement(
+    interface: Interface, network: Network, tensors: Mapping[str, Tensor], *, as_in_training: bool = False
+) -> str | None:
     try:
-        error = interface.error(network, tensors)
+        error = interface.error(network, tensors, as_in_training=as_in_training)
     except Exception as failure:  # onnxruntime's errors share no base.
         return f"fails ({first_line(failure)})"
     return None if error <= interface.tolerance else f"is off by {error:.1e} of the file's outputs"

@@ -42,7 +42,7 @@ class Interface:
     examples: tuple[Example, ...]
     tolerance: float
 
-    def error(self, network: Network, tensors: Mapping[str, Tensor]) -> float:
+    def error(self, network: Network, tensors: Mapping[str, Tensor], *, as_in_training: bool = False) -> float:
         """The worst relative error of the network's outputs."""
         arrays = {
             name: each.numpy().astype(np.float32) if each.is_float else each.numpy() for name, each in tensors.items()
@@ -50,7 +50,7 @@ class Interface:
         errors = [0.0]
         for example in self.examples:
             feeds = {each.name: example.inputs[each.name].astype(each.dtype) for each in network.inputs}
-            for name, found in probing.outputs(network, arrays, feeds).items():
+            for name, found in probing.outputs(network, arrays, feeds, as_in_training=as_in_training).items():
                 expected = example.outputs[name].astype(np.float32)
                 if found.shape != expected.shape or (np.isfinite(found) != np.isfinite(expected)).any():
                     return np.inf
@@ -131,7 +131,7 @@ class _Runner:
             each.type.tensor_type.shape.dim[0].dim_value if each.type.tensor_type.shape.dim else 0
             for each in opened.inputs
         )
-        self.rows = self.rows if self.rows > 0 else None  # type: ignore[assignment]
+        self.rows = self.rows if self.rows > 0 else None
 
     def _port(self, at: int, declared: onnx.ValueInfoProto, limit: int | None) -> Port:
         path, name, tensor = self._opened.path, declared.name, declared.type.tensor_type
@@ -179,6 +179,7 @@ class _Runner:
         rng, inputs = np.random.default_rng(rows + sum(sizes.values())), {}
         for declared, port in zip(self._opened.inputs, self.ports, strict=True):
             shape = (rows, *(sizes[each] if isinstance(each, str) else each for each in port.shape))
+            values: Array
             if declared.name not in self.indices:
                 values = rng.standard_normal(shape)
             else:
