@@ -20,6 +20,7 @@ With no steps, `losses` and everything `final` are left out.
 from __future__ import annotations
 
 import argparse
+import fcntl
 import hashlib
 import json
 import os
@@ -125,9 +126,13 @@ def _run_jobs(jobs: Sequence[Mapping[str, object]]) -> str:
 def _compiled_classpath() -> str:
     stamp = _TARGET / "sources.sha256"
     digest = _digest_of_sources()
-    if not stamp.exists() or stamp.read_text() != digest:
-        _run("mvn", "-B", "-q", "-f", str(PROJECT / "pom.xml"), f"-Dnative.classifier={_classifier()}", "compile")
-        stamp.write_text(digest)
+    _TARGET.mkdir(exist_ok=True)
+    # Test processes start side by side.
+    with (_TARGET / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != digest:
+            _run("mvn", "-B", "-q", "-f", str(PROJECT / "pom.xml"), f"-Dnative.classifier={_classifier()}", "compile")
+            stamp.write_text(digest)
     return os.pathsep.join([str(_TARGET / "classes"), (_TARGET / "classpath.txt").read_text().strip()])
 
 
