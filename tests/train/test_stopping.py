@@ -166,11 +166,6 @@ def test_a_run_that_fails_at_once_leaves_an_earlier_result_alone(tmp_path):
     assert folder_bytes(tmp_path / "m.crossckpt") == before
 
 
-def test_cuda_is_refused_rather_than_replaced_by_the_cpu(cli, tmp_path):
-    assert cli("resume-train", ZIP, "--data", DATA, "--out", tmp_path / "m.crossckpt", "--device", "cuda").code == 5
-    assert not list(tmp_path.iterdir())
-
-
 def test_an_onnxruntime_without_training_says_what_to_install(monkeypatch):
     monkeypatch.delattr("onnxruntime.capi._pybind_state.GradientGraphBuilder")
     with pytest.raises(crossckpt.MachineError, match=r"Python 3\.10 to 3\.12"):

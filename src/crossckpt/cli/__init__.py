@@ -12,6 +12,7 @@ from crossckpt.cli import render
 from crossckpt.cli.convert import convert
 from crossckpt.cli.demo import demo
 from crossckpt.cli.djl_helper import djl_helper
+from crossckpt.cli.doctor import doctor
 from crossckpt.cli.edit import edit
 from crossckpt.cli.formats import formats
 from crossckpt.cli.inspect import inspect
@@ -24,7 +25,7 @@ _INTERNAL_ERROR = 70
 
 
 @click.group(
-    commands=[convert, inspect, validate, resume_train, edit, formats, demo, djl_helper],
+    commands=[convert, inspect, validate, resume_train, edit, formats, doctor, demo, djl_helper],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="crossckpt %(version)s")

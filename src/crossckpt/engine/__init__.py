@@ -59,8 +59,8 @@ class Engine(Protocol):
 
     def set_tensor(self, name: str, value: Array) -> None: ...
 
-    def snapshot(self) -> Checkpoint:
-        """The starting checkpoint, with copies of the present tensors, slots and step counts."""
+    def snapshot(self, *, copies: bool = True) -> Checkpoint:
+        """The starting checkpoint, with the present tensors, slots and step counts. Without `copies`, the live ones."""
 
 
 def start_engine(checkpoint: Checkpoint, device: Device) -> Engine:

@@ -5,25 +5,27 @@ Two sessions cost little, and let a step whose loss is not finite change nothing
 
 import functools
 import math
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.errors import DivergedError, UsageError
+from crossckpt.core.errors import DivergedError, MachineError, UsageError
 from crossckpt.core.tensor import Array
 from crossckpt.engine import Batch, Device
+from crossckpt.engine.accumulating import Accumulator
+from crossckpt.engine.hardware import CPU, Hardware, hardware_of
 from crossckpt.engine.passes import Pass
-from crossckpt.engine.runtime import BoundSession, require_training
-from crossckpt.engine.state import State, aligned_zeros
-from crossckpt.graph.forward import attack_graph, reading_graph, step_graph, tensors_with_gradient
+from crossckpt.engine.runtime import require_training
+from crossckpt.engine.state import State
+from crossckpt.engine.updating import Update
+from crossckpt.graph.forward import ForwardGraph, attack_graph, reading_graph, step_graph, tensors_with_gradient
 from crossckpt.graph.scaffold import Mode
-from crossckpt.graph.update import segments_of, update_model
+from crossckpt.graph.update import segments_of
 
 _CACHED_BATCH_SHAPES = 8
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
-_SURELY_SAFE = 1e18
+# Far above rounding, even where that flips a ReLU, and far below a wrong kernel.
+_MOST_DISAGREEMENT = 0.02
 
 _BatchShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -34,26 +36,24 @@ def _shapes(batch: Batch) -> _BatchShapes:
 
 class OrtEngine:
     def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
-        require_training(device)
+        require_training()
+        self._hardware = hardware_of(device)
         optimizer = checkpoint.optimizer
         assert optimizer
         reached = tensors_with_gradient(checkpoint)
-        self._segments = segments_of(optimizer, (name for name in checkpoint.trainable if name in reached))
-        if not self._segments:
+        segments = segments_of(optimizer, (name for name in checkpoint.trainable if name in reached))
+        if not segments:
             raise UsageError("There is nothing to train: every parameter that the loss depends on is frozen.")
         self.carried: Sequence[Array] = ()
-        self._start, self._optimizer, self._scale = checkpoint, optimizer, abs(optimizer.gradient_scale)
-        self._scalar_makers = [(each.scalars, optimizer.groups.index(each.group)) for each in self._segments]
-        self._state = State(checkpoint, self._segments)
+        self._start, self._state = checkpoint, State(checkpoint, segments, self._hardware)
+        self._update = Update(self._state, segments, optimizer)
+        self._accumulator = Accumulator(self._state.gradient, self._hardware)
+        self._is_trusted = not self._hardware.is_remote
         self._step_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_step_pass)
         self._reading_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_reading_pass)
         self._attack_pass = functools.lru_cache(_CACHED_BATCH_SHAPES)(self._build_attack_pass)
         self._last: Pass
-        self._held: Array | None = None
         self._buffers_before: dict[str, Array] = {}
-        self._scalars = aligned_zeros((sum(len(each.scalars(0, 0)) for each in self._segments),))
-        self._set_scalars = functools.partial(struct.Struct(f"{self._scalars.size}f").pack_into, self._scalars.data, 0)
-        self._update = self._build_update().run
 
     def prepare(self, batch: Batch) -> None:
         self._step_pass(_shapes(batch))
@@ -61,6 +61,8 @@ class OrtEngine:
     def compute_gradients(self, batch: Batch, seed: int, iteration: int) -> float:
         self._last = last = self._step_pass(_shapes(batch))
         last.run(batch, (seed, iteration), self.carried)
+        if not self._is_trusted:
+            self._require_the_cpus_result(batch, (seed, iteration))
         return float(last.loss)
 
     def readings(self) -> Batch:
@@ -73,42 +75,29 @@ class OrtEngine:
         return self._state.gradients.get(name)
 
     def hold_gradients(self) -> None:
-        if self._held is None:
-            self._held = self._state.gradient.copy()
+        if not self._accumulator.holds:
             moved = [*self._last.new_buffers, *self._last.counters]
             self._buffers_before = {name: self._state.tensor(name).copy() for name in moved}
-        else:
-            self._held += self._state.gradient
+        self._accumulator.hold()
         self._commit_buffers()
 
     def total_gradient(self) -> Array:
-        if self._held is not None:
-            self._state.gradient += self._held
-            self._held = None
+        self._accumulator.release()
         return self._state.gradient
 
     def apply_gradients(self, rates: Sequence[float], rows: int) -> None:
-        state, last = self._state, self._last
-        # The norm bounds the largest element, and is quicker to find.
-        norm = math.sqrt(np.vdot(state.gradient, state.gradient))
-        if not norm * self._scale * rows + math.hypot(*rates) < _SURELY_SAFE:
-            self._require_finite_step(rates, rows)
+        last = self._last
         if last.new_buffers:
             self._require_finite_buffers()
-        scalars: list[float] = []
-        for scalars_at, group in self._scalar_makers:
-            scalars += scalars_at(rates[group], state.steps_taken, rows).values()
-        self._set_scalars(*scalars)
-        self._update()
+        self._update.apply(rates, rows)
         if last.new_buffers or last.counters:
             self._commit_buffers()
             self._buffers_before = {}
-        state.steps_taken += 1
 
     def abandon_step(self) -> None:
         for name, before in self._buffers_before.items():
             self._state.tensor(name)[...] = before
-        self._held, self._buffers_before = None, {}
+        self._accumulator.holds, self._buffers_before = False, {}
 
     def read(
         self, batch: Batch, layers: tuple[str, ...], draw: tuple[int, int] | None = None, *, with_terms: bool = False
@@ -129,8 +118,8 @@ class OrtEngine:
         self._state.tensor(name)[...] = value
         self._state.changed.add(name)
 
-    def snapshot(self) -> Checkpoint:
-        return self._state.snapshot()
+    def snapshot(self, *, copies: bool = True) -> Checkpoint:
+        return self._state.snapshot(copies=copies)
 
     def _commit_buffers(self) -> None:
         for name, new in self._last.new_buffers.items():
@@ -138,43 +127,51 @@ class OrtEngine:
         for name in self._last.counters:
             self.set_tensor(name, self._state.tensor(name) + 1)
 
-    def _require_finite_step(self, rates: Sequence[float], rows: int) -> None:
-        """The update is made in place, so anything that could overflow in it is refused beforehand."""
-        gradient, rate = self._state.gradient, max(map(abs, rates))
-        factor = self._scale * rows if self._optimizer.works_on_sums else self._scale
-        largest = max(float(gradient.max()), -float(gradient.min())) * factor
-        if not (largest * largest < _LARGEST_FLOAT and rate * max(largest, 1e3) < _LARGEST_FLOAT):
-            raise DivergedError(f"a gradient reached {largest:.3g} at a learning rate of {rate:.3g}")
+    def _require_the_cpus_result(self, batch: Batch, draw: tuple[int, int]) -> None:
+        """The lowerings are tested with the CPU's kernels, not a GPU's, so a run's first batch goes through both."""
+        expected = {name: CPU.zeros(each.shape) for name, each in self._state.gradients.items()}
+        on_cpu = self._build_step_pass(_shapes(batch), CPU, expected)
+        on_cpu.run(batch, draw, self.carried)
+        errors = [np.linalg.norm(self._state.gradients[name] - each) for name, each in expected.items()]
+        size = math.hypot(*map(np.linalg.norm, expected.values()))
+        for what, error, scale in [
+            ("loss", abs(self._last.loss - on_cpu.loss), abs(on_cpu.loss)),
+            ("gradient", math.hypot(*errors), size),
+        ]:
+            if math.isfinite(scale) and not error <= _MOST_DISAGREEMENT * scale + 1e-5:
+                raise MachineError(
+                    f"On the first batch, the GPU's {what} is {error:.3g} from the CPU's, which has a size of "
+                    f"{scale:.3g}. Pass --device cpu, and please report it."
+                )
+        self._is_trusted = True
 
     def _require_finite_buffers(self) -> None:
         for name, new in self._last.new_buffers.items():
             if not math.isfinite(new.sum(dtype=np.float64)):
                 raise DivergedError(f"{name} would no longer be finite")
 
-    def _build_step_pass(self, shapes: _BatchShapes) -> Pass:
+    def _build_step_pass(
+        self, shapes: _BatchShapes, hardware: Hardware | None = None, gradients: Batch | None = None
+    ) -> Pass:
         forward = step_graph(self._start, dict(shapes))
-        gradients = {forward.tensors[name]: array for name, array in self._state.gradients.items()}
-        return Pass(forward, dict(shapes), self._state, gradients)
+        by_value = {forward.tensors[name]: array for name, array in (gradients or self._state.gradients).items()}
+        return self._pass(forward, shapes, by_value, hardware)
 
     def _build_reading_pass(self, shapes: _BatchShapes, mode: Mode, layers: tuple[str, ...], with_terms: bool) -> Pass:
-        return Pass(reading_graph(self._start, dict(shapes), mode, layers, with_terms), dict(shapes), self._state, {})
+        return self._pass(reading_graph(self._start, dict(shapes), mode, layers, with_terms), shapes, {})
 
     def _build_attack_pass(self, shapes: _BatchShapes, output: str) -> tuple[Pass, Batch]:
         network, forward = self._start.network, attack_graph(self._start, dict(shapes), output)
         assert network
         reached = {name for node in network.leading_to([output], by_gradient=True) for name in node.inputs}
         names = [each.name for each in network.inputs if each.dtype == "float32" and each.name in reached]
-        gradients = {name: aligned_zeros(dict(shapes)[name]) for name in names}
+        gradients = {name: self._hardware.zeros(dict(shapes)[name]) for name in names}
         by_value = {forward.feeds[name][0]: array for name, array in gradients.items()}
-        return Pass(forward, dict(shapes), self._state, by_value), gradients
+        return self._pass(forward, shapes, by_value), gradients
 
-    def _build_update(self) -> BoundSession:
-        inputs: dict[str, Array] = {}
-        outputs: dict[str, Array] = {}
-        scalars = (self._scalars[index, ...] for index in range(self._scalars.size))
-        for index, (vectors, segment) in enumerate(zip(self._state.vectors, self._segments, strict=True)):
-            inputs |= {f"{index}/{name}": array for name, array in vectors.items()}
-            inputs |= {f"{index}/{name}": next(scalars) for name in segment.scalars(0, 0)}
-            outputs |= {f"new/{index}/{name}": array for name, array in vectors.items() if name != "gradient"}
-        sizes = [vectors["weights"].size for vectors in self._state.vectors]
-        return BoundSession(update_model(self._segments, sizes, self._optimizer.gradient_scale), inputs, outputs)
+    def _pass(
+        self, forward: ForwardGraph, shapes: _BatchShapes, gradients: Batch, hardware: Hardware | None = None
+    ) -> Pass:
+        # Threads that spin after a pass would take the cores from those of the update.
+        rests = self._update.is_threaded
+        return Pass(forward, dict(shapes), self._state, gradients, hardware or self._hardware, rests=rests)

@@ -8,8 +8,9 @@ import numpy as np
 from crossckpt.core.randomness import keep_mask
 from crossckpt.core.tensor import Array
 from crossckpt.engine import Batch
-from crossckpt.engine.runtime import BoundSession, gradient_name, runnable
-from crossckpt.engine.state import State, aligned_zeros
+from crossckpt.engine.hardware import Hardware
+from crossckpt.engine.runtime import Program, explained, gradient_name, runnable
+from crossckpt.engine.state import State
 from crossckpt.graph.forward import ForwardGraph
 from crossckpt.graph.scaffold import Shapes
 
@@ -20,15 +21,25 @@ class Pass:
     `gradients` has, for each graph input that is differentiated, the array that its gradient goes to.
     """
 
-    def __init__(self, forward: ForwardGraph, shapes: Shapes, state: State, gradients: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        forward: ForwardGraph,
+        shapes: Shapes,
+        state: State,
+        gradients: Mapping[str, Array],
+        hardware: Hardware,
+        *,
+        rests: bool,
+    ) -> None:
+        zeros = hardware.zeros
         self.counters = forward.counters
-        self.loss = aligned_zeros(())
-        self.readings = {key: aligned_zeros(shape) for key, (_, shape) in forward.readings.items()}
-        self.new_buffers = {name: aligned_zeros(state.tensor(name).shape) for name in forward.new_buffers}
-        self.final_states = [aligned_zeros(each.shape) for each in forward.carries]
-        self._first_states = [aligned_zeros(each.shape) for each in forward.carries]
-        self._feeds = [(key, aligned_zeros(shapes[key], dtype)) for key, (_, dtype) in forward.feeds.items()]
-        self._masks = [(mask, aligned_zeros(mask.shape)) for mask in forward.masks]
+        self.loss = zeros(())
+        self.readings = {key: zeros(shape) for key, (_, shape) in forward.readings.items()}
+        self.new_buffers = {name: zeros(state.tensor(name).shape) for name in forward.new_buffers}
+        self.final_states = [zeros(each.shape) for each in forward.carries]
+        self._first_states = [zeros(each.shape) for each in forward.carries]
+        self._feeds = [(key, zeros(shapes[key], dtype)) for key, (_, dtype) in forward.feeds.items()]
+        self._masks = [(mask, zeros(mask.shape)) for mask in forward.masks]
 
         inputs = {value: state.tensor(name) for name, value in forward.tensors.items()}
         inputs |= {forward.feeds[key][0]: bound for key, bound in self._feeds}
@@ -41,7 +52,7 @@ class Pass:
         for carry, first, final in zip(forward.carries, self._first_states, self.final_states, strict=True):
             inputs[carry.name], outputs[carry.value] = first, final
         model = runnable(forward.model, forward.detached, forward.minimized, gradients)
-        self._run = BoundSession(model, inputs, outputs).run
+        self._run = Program(model, hardware, rests=rests).bind(inputs, outputs)
 
     def run(self, batch: Batch, draw: tuple[int, int] | None, carried: Sequence[Array] = ()) -> None:
         """Without the seed and iteration of a `draw`, dropout keeps everything."""
@@ -52,7 +63,10 @@ class Pass:
         if self._first_states:
             for bound, state in zip(self._first_states, carried or itertools.repeat(0), strict=False):
                 bound[...] = state
-        self._run()
+        try:
+            self._run()
+        except RuntimeError as error:
+            raise explained(error) from None
 
     def _fill_masks(self, draw: tuple[int, int] | None) -> None:
         for number, (mask, bound) in enumerate(self._masks):

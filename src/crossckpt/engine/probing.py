@@ -26,7 +26,7 @@ class Step:
 
 def can_train() -> bool:
     try:
-        runtime.require_training("cpu")
+        runtime.require_training()
     except MachineError:
         return False
     return True

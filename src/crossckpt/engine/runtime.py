@@ -1,31 +1,41 @@
 """The calls into onnxruntime."""
 
+import contextlib
 import copy
 import functools
+import io
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import onnx
 
-from crossckpt.core.errors import MachineError, UnsupportedError
+from crossckpt.core.errors import MachineError, MismatchError, UnsupportedError
 from crossckpt.core.tensor import Array
-from crossckpt.engine import Device
+from crossckpt.engine.hardware import CPU, Hardware, asked_threads
 
 # A failure is raised anyway, so the log would only repeat it.
 _FATAL_ONLY = 4
 
 
-def require_training(device: Device) -> None:
+def providers() -> list[str]:
+    """Those that were built in, whether or not this machine can run them."""
+    return list(_onnxruntime().get_available_providers())
+
+
+def version() -> str:
+    return str(_onnxruntime().__version__)
+
+
+def require_training() -> None:
     if not hasattr(_native(), "GradientGraphBuilder"):
         raise MachineError(
             "Training needs onnxruntime-training, and the installed onnxruntime is a build without it. Use Python 3.10 "
             f"to 3.12 (this is {sys.version_info.major}.{sys.version_info.minor}) in an environment with no other "
             "onnxruntime package. There is no build for Linux on Arm."
         )
-    if device == "cuda":
-        raise MachineError("This release cannot train on CUDA, and will not use the CPU instead. Pass --device cpu.")
 
 
 def gradient_name(value: str) -> str:
@@ -63,37 +73,79 @@ def _with_backward_pass(forward: onnx.ModelProto, minimized: str, values: Collec
 def run_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
     options = _onnxruntime().RunOptions()
     options.log_severity_level = _FATAL_ONLY
-    return list(_session(model).run(None, dict(inputs), options))
+    return list(_session(model, CPU, _options()).run(None, dict(inputs), options))
 
 
-class BoundSession:
-    """A graph whose inputs and outputs are fixed arrays, so that a run copies nothing."""
+class Program:
+    """A graph that is ready to run. `threads` is for each operator, and with `rests` they sleep between runs."""
 
-    def __init__(self, model: onnx.ModelProto, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
-        self._arrays = [*inputs.values(), *outputs.values()]  # The binding holds bare addresses.
-        self._session = _session(model)
-        self._binding = self._session.io_binding()
-        for bind, arrays in [(self._binding.bind_input, inputs), (self._binding.bind_output, outputs)]:
-            for name, array in arrays.items():
-                bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+    def __init__(
+        self, model: onnx.ModelProto, hardware: Hardware, *, threads: int | None = None, rests: bool = False
+    ) -> None:
+        options = _options(threads)
+        options.add_session_config_entry("session.force_spinning_stop", str(int(rests)))
+        options.use_deterministic_compute = hardware.is_remote
+        self._hardware, self._session = hardware, _session(model, hardware, options)
+
+    def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
+        """A function that runs the graph on these arrays of the hardware's, and copies nothing."""
+        binding, hardware = self._session.io_binding(), self._hardware
+
+        def places(arrays: Mapping[str, Array]) -> list[tuple[object, ...]]:
+            device = hardware.device, hardware.index
+            return [(name, *device, each.dtype.type, each.shape, each.ctypes.data) for name, each in arrays.items()]
+
+        input_places = places(inputs)
+        for bind, own in [(binding.bind_input, input_places), (binding.bind_output, places(outputs))]:
+            for place in own:
+                bind(*place)
         # Past the Python wrapper, which costs a small model a twentieth of its step.
-        native, binding = self._session._sess, self._binding._iobinding
-        self.run: Callable[[], None] = functools.partial(native.run_with_iobinding, binding, None)
+        run: Any = functools.partial(self._session._sess.run_with_iobinding, binding._iobinding, None)
+        run.arrays = [*inputs.values(), *outputs.values()]  # The binding holds bare addresses.
+
+        def run_remotely() -> None:
+            # An input that an operator wants on the host is copied there when it is bound, not when it is used.
+            for place in input_places:
+                binding.bind_input(*place)
+            run()
+            binding.synchronize_outputs()
+
+        return run_remotely if hardware.is_remote else run
 
 
-def _session(model: onnx.ModelProto) -> Any:
-    # This fusion can lose an input when both terms of a sum are products, as in a recurrent layer without biases.
-    return _onnxruntime().InferenceSession(
-        model.SerializeToString(), _options(), ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
-    )
+def explained(error: Exception) -> Exception:
+    """A failure of onnxruntime's as one of ours, if the data or the machine is the cause."""
+    detail = str(error).rpartition("Status Message: ")[2].strip()
+    if "out of data bounds" in detail:
+        return MismatchError(f"The data has an index that the model cannot look up ({detail}).")
+    if re.search("Failed to allocate memory|bad_alloc|out of memory", detail):
+        return MachineError("Out of memory. Use a smaller --batch-size, or a machine with more.")
+    if failure := re.search(r"CU(DA|DNN|BLAS) (failure|error)[^;\n]*", detail):
+        return MachineError(f"The GPU failed: {failure[0].strip()}. Run crossckpt doctor, or pass --device cpu.")
+    return error
 
 
-def _options() -> Any:
+def _session(model: onnx.ModelProto, hardware: Hardware, options: Any) -> Any:
+    # If a provider does not start, onnxruntime prints why and goes on with the CPU.
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed) if hardware.is_remote else contextlib.nullcontext():
+        # This fusion can lose an input when both terms of a sum are products, as in a recurrent layer without biases.
+        session = _onnxruntime().InferenceSession(
+            model.SerializeToString(), options, [hardware.provider], disabled_optimizers=["MatMulAddFusion"]
+        )
+    if session.get_providers()[0] != hardware.provider[0]:
+        reason = " ".join(printed.getvalue().replace("*", "").partition("Falling back")[0].split())
+        raise MachineError(
+            f"onnxruntime could not start {hardware.provider[0]}, and the CPU is not used instead. {reason} "
+            "Run crossckpt doctor, or pass --device cpu."
+        )
+    return session
+
+
+def _options(threads: int | None = None) -> Any:
     options = _onnxruntime().SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    # torchrun sets this so that ranks do not compete for cores. onnxruntime does not read it.
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        options.intra_op_num_threads = min(int(threads), os.cpu_count() or 1)
+    options.intra_op_num_threads = threads or asked_threads() or 0
     return options
 
 

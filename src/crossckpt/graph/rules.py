@@ -10,36 +10,46 @@ from crossckpt.graph.builder import GraphBuilder, Operand
 
 R = TypeVar("R")
 Values = Mapping[str, str]
+# The update as a direction and its scalar factor, and the new slots.
+Outcome = tuple[str, Operand, Values]
+KERNEL_DOMAIN = "com.microsoft"
 
 
 @dataclass(frozen=True)
 class RuleLowering(Generic[R]):
     """scalars(rule, rate, t), for the update numbered t from 1.
 
-    update(rule, graph, gradient, slots, scalars) gives the update and the new slots. New slots are written over the
-    old, so an old slot may be read only on the way to its own new value.
+    update(rule, graph, gradient, slots, scalars) gives its Outcome. New slots are written over the old, so an old slot
+    may be read only on the way to its own new value.
     """
 
     scalars: Callable[[R, float, int], dict[str, float]]
-    update: Callable[[R, GraphBuilder, str, Values, Values], tuple[str, Values]]
+    update: Callable[[R, GraphBuilder, str, Values, Values], Outcome]
 
 
-def _sgd(rule: Sgd, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
-    return graph.op("Mul", gradient, scalars["rate"]), {}
+def minus_product(graph: GraphBuilder, spent: str, value: str, factor: Operand) -> str:
+    """spent - value * factor, in place and in one pass, rounded as by Mul and Sub. Nothing else may read `spent`."""
+    return graph.op("SGDOptimizer", factor, spent, value, domain=KERNEL_DOMAIN)
+
+
+def _sgd(rule: Sgd, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
+    return gradient, scalars["rate"], {}
 
 
 def _momentum_scalars(rule: Momentum, rate: float, t: int) -> dict[str, float]:
     if rule.buffer == "gradient":
-        return {"into_buffer": 1.0 if t == 1 else 1 - rule.dampening, "out_of_buffer": rate}
+        return {"minus_into_buffer": -1.0 if t == 1 else rule.dampening - 1, "out_of_buffer": rate}
     sign = -1.0 if rule.buffer == "velocity" else 1.0
-    return {"into_buffer": sign * rate, "out_of_buffer": sign}
+    return {"minus_into_buffer": -sign * rate, "out_of_buffer": sign}
 
 
-def _momentum(rule: Momentum, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
-    term = graph.op("Mul", gradient, scalars["into_buffer"])
-    buffer = graph.op("Add", graph.op("Mul", slots["momentum"], rule.momentum), term)
-    direction = graph.op("Add", graph.op("Mul", buffer, rule.momentum), term) if rule.nesterov else buffer
-    return graph.op("Mul", direction, scalars["out_of_buffer"]), {"momentum": buffer}
+def _momentum(rule: Momentum, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
+    share = scalars["minus_into_buffer"]
+    direction = buffer = minus_product(graph, graph.op("Mul", slots["momentum"], rule.momentum), gradient, share)
+    if rule.nesterov:
+        # Not minus_product: with a momentum of 1 the Mul is optimized away, and the buffer would be overwritten.
+        direction = graph.op("Sub", graph.op("Mul", buffer, rule.momentum), graph.op("Mul", gradient, share))
+    return direction, scalars["out_of_buffer"], {"momentum": buffer}
 
 
 def _adam_scalars(rule: Adam | AmsGrad | AdaBelief, rate: float, t: int) -> dict[str, float]:
@@ -52,7 +62,7 @@ def _adam_scalars(rule: Adam | AmsGrad | AdaBelief, rate: float, t: int) -> dict
 
 
 def _average(graph: GraphBuilder, old: str, new: str, beta: float) -> str:
-    return graph.op("Add", graph.op("Mul", old, beta), graph.op("Mul", new, 1 - beta))
+    return minus_product(graph, graph.op("Mul", old, beta), new, beta - 1)
 
 
 def _moments(rule: Adam | AmsGrad | Nadam, graph: GraphBuilder, gradient: str, slots: Values) -> dict[str, str]:
@@ -68,37 +78,36 @@ def _over_root(graph: GraphBuilder, value: str, squares: str, epsilon: Operand, 
     return graph.op("Div", value, graph.op("Add", graph.op("Sqrt", squares), epsilon))
 
 
-def _adam_update(graph: GraphBuilder, first: str, second: str, scalars: Values) -> str:
-    return graph.op("Mul", _over_root(graph, first, second, scalars["epsilon"]), scalars["step_size"])
+def _adam_update(graph: GraphBuilder, first: str, second: str, scalars: Values) -> tuple[str, str]:
+    return _over_root(graph, first, second, scalars["epsilon"]), scalars["step_size"]
 
 
-def _adam(rule: Adam, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
+def _adam(rule: Adam, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
     new = _moments(rule, graph, gradient, slots)
-    return _adam_update(graph, new["first_moment"], new["second_moment"], scalars), new
+    return *_adam_update(graph, new["first_moment"], new["second_moment"], scalars), new
 
 
-def _amsgrad(rule: AmsGrad, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
+def _amsgrad(rule: AmsGrad, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
     new = _moments(rule, graph, gradient, slots)
     largest = graph.op("Max", slots["max_second_moment"], new["second_moment"])
-    return _adam_update(graph, new["first_moment"], largest, scalars), new | {"max_second_moment": largest}
+    return *_adam_update(graph, new["first_moment"], largest, scalars), new | {"max_second_moment": largest}
 
 
-def _belief(rule: AdaBelief, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
+def _belief(rule: AdaBelief, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
     first = _average(graph, slots["first_moment"], gradient, rule.beta1)
     surprise = graph.square(graph.op("Sub", gradient, first))
     second = graph.op("Add", _average(graph, slots["second_moment"], surprise, rule.beta2), rule.epsilon)
-    return _adam_update(graph, first, second, scalars), {"first_moment": first, "second_moment": second}
+    return *_adam_update(graph, first, second, scalars), {"first_moment": first, "second_moment": second}
 
 
-def _adamax(rule: AdaMax, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
+def _adamax(rule: AdaMax, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
     first = _average(graph, slots["first_moment"], gradient, rule.beta1)
     decayed, size = graph.op("Mul", slots["infinity_norm"], rule.beta2), graph.op("Abs", gradient)
     if rule.epsilon_added_to == "gradient":
         norm = graph.op("Max", decayed, graph.op("Add", size, rule.epsilon))
     else:
         norm = graph.op("Add", graph.op("Max", decayed, size), rule.epsilon)
-    update = graph.op("Mul", graph.op("Div", first, norm), scalars["step_size"])
-    return update, {"first_moment": first, "infinity_norm": norm}
+    return graph.op("Div", first, norm), scalars["step_size"], {"first_moment": first, "infinity_norm": norm}
 
 
 def _nadam_scalars(rule: Nadam, rate: float, t: int) -> dict[str, float]:
@@ -113,17 +122,17 @@ def _nadam_scalars(rule: Nadam, rate: float, t: int) -> dict[str, float]:
     }
 
 
-def _nadam(rule: Nadam, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
+def _nadam(rule: Nadam, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
     new = _moments(rule, graph, gradient, slots)
     ahead = graph.op("Mul", new["first_moment"], scalars["moment_share"])
     ahead = graph.op("Add", ahead, graph.op("Mul", gradient, scalars["gradient_share"]))
-    return _over_root(graph, ahead, new["second_moment"], scalars["epsilon"]), new
+    return _over_root(graph, ahead, new["second_moment"], scalars["epsilon"]), 1.0, new
 
 
-def _adagrad(rule: AdaGrad, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
+def _adagrad(rule: AdaGrad, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
     squares = graph.op("Add", slots["sum_of_squares"], graph.square(gradient))
     direction = _over_root(graph, gradient, squares, rule.epsilon, rule.epsilon_inside_root)
-    return graph.op("Mul", direction, scalars["rate"]), {"sum_of_squares": squares}
+    return direction, scalars["rate"], {"sum_of_squares": squares}
 
 
 def _momentum_of(rule: RmsProp) -> Momentum:
@@ -134,7 +143,7 @@ def _rmsprop_scalars(rule: RmsProp, rate: float, t: int) -> dict[str, float]:
     return _momentum_scalars(_momentum_of(rule), rate, t) if rule.momentum else {"rate": rate}
 
 
-def _rmsprop(rule: RmsProp, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
+def _rmsprop(rule: RmsProp, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
     variance = _average(graph, slots["second_moment"], graph.square(gradient), rule.rho)
     new = {"second_moment": variance}
     if rule.centered:
@@ -142,12 +151,12 @@ def _rmsprop(rule: RmsProp, graph: GraphBuilder, gradient: str, slots: Values, s
         variance = graph.op("Sub", variance, graph.square(new["first_moment"]))
     direction = _over_root(graph, gradient, variance, rule.epsilon, rule.epsilon_inside_root)
     if not rule.momentum:
-        return graph.op("Mul", direction, scalars["rate"]), new
-    update, buffer = _momentum(_momentum_of(rule), graph, direction, slots, scalars)
-    return update, {**new, **buffer}
+        return direction, scalars["rate"], new
+    direction, factor, buffer = _momentum(_momentum_of(rule), graph, direction, slots, scalars)
+    return direction, factor, {**new, **buffer}
 
 
-def _adadelta(rule: AdaDelta, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> tuple[str, Values]:
+def _adadelta(rule: AdaDelta, graph: GraphBuilder, gradient: str, slots: Values, scalars: Values) -> Outcome:
     second, old = (
         _average(graph, slots["second_moment"], graph.square(gradient), rule.rho),
         slots["update_second_moment"],
@@ -155,7 +164,7 @@ def _adadelta(rule: AdaDelta, graph: GraphBuilder, gradient: str, slots: Values,
     scale = graph.op("Sqrt", graph.op("Add", old, rule.epsilon))
     delta = graph.op("Mul", _over_root(graph, scale, second, rule.epsilon, inside=True), gradient)
     new = {"second_moment": second, "update_second_moment": _average(graph, old, graph.square(delta), rule.rho)}
-    return graph.op("Mul", delta, scalars["rate"]), new
+    return delta, scalars["rate"], new
 
 
 RULES: dict[type, RuleLowering[Any]] = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,9 @@ class Ranks:
     def add_up(self, array: Array) -> Array:
         """Replaces a contiguous array by its sum over the ranks, and returns it."""
         return array
+
+    def add_up_gradient(self, gradient: Array) -> None:
+        """Likewise for the engine's own vector, which on CUDA does not leave the GPU."""
 
     def any(self, flag: bool) -> bool:
         return flag
@@ -52,22 +56,37 @@ class Ranks:
 
 
 class _TorchRanks(Ranks):
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
         self._torch = _torch()
+        self._is_nccl = self._torch.distributed.get_backend() == "nccl"
+        self._reduces_on_gpu = self._is_nccl and device == "cuda"
         self.rank, self.size = self._torch.distributed.get_rank(), self._torch.distributed.get_world_size()
 
     def add_up(self, array: Array) -> Array:
         shared = self._torch.from_numpy(array)
-        sent = shared.cuda() if self._torch.distributed.get_backend() == "nccl" else shared
+        sent = shared.cuda() if self._is_nccl else shared
+        self._all_reduce(sent)
+        if sent is not shared:
+            shared.copy_(sent)
+        return array
+
+    def add_up_gradient(self, gradient: Array) -> None:
+        if not self._reduces_on_gpu:
+            self.add_up(gradient)
+            return
+        # Managed memory has the same address on the host and the GPU.
+        described = types.SimpleNamespace(__cuda_array_interface__=gradient.__array_interface__ | {"version": 2})
+        self._all_reduce(self._torch.as_tensor(described), waits=True)
+
+    def _all_reduce(self, tensor: Any, *, waits: bool = False) -> None:
         try:
-            self._torch.distributed.all_reduce(sent)
+            self._torch.distributed.all_reduce(tensor)
+            if waits:
+                self._torch.cuda.synchronize()
         except RuntimeError as error:
             raise MachineError(
                 f"Rank {self.rank} lost another rank ({str(error).splitlines()[0][-120:]}). Resume from the last save."
             ) from error
-        if sent is not shared:
-            shared.copy_(sent)
-        return array
 
     def any(self, flag: bool) -> bool:
         return bool(self.add_up(np.array([float(flag)]))[0])
@@ -90,11 +109,13 @@ def join(device: Device) -> Ranks:
             raise UsageError("A distributed Trainer needs a process group. Start the script with torchrun.")
         try:
             if device == "cuda":
+                if not torch.cuda.is_available():
+                    raise MachineError("Ranks on CUDA need a torch that sees the GPU. Run crossckpt doctor.")
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
             torch.distributed.init_process_group("nccl" if device == "cuda" else "gloo")
         except (RuntimeError, ValueError) as error:
             raise MachineError(f"The ranks could not connect: {str(error).splitlines()[0]}") from error
-    return _TorchRanks()
+    return _TorchRanks(device)
 
 
 @contextlib.contextmanager

@@ -52,11 +52,15 @@ class Session:
     def report(self, findings: Iterable[Finding]) -> None:
         self.findings |= dict.fromkeys(findings)
 
-    def snapshot(self, run: Run) -> Checkpoint:
-        present = self.stepper.snapshot()
+    def snapshot(self, run: Run, *, copies: bool = True) -> Checkpoint:
+        """Without `copies`, it is good only until the next step."""
+        present = self.stepper.snapshot(copies=copies)
         kept, progress = dict(present.kept), present.progress
         if self._average and self._average.count:
-            kept |= {f"average/{name}": Tensor.of(value.copy()) for name, value in self._average.values.items()}
+            kept |= {
+                f"average/{name}": Tensor.of(value.copy() if copies else value)
+                for name, value in self._average.values.items()
+            }
             progress = replace(progress, averaged=self._average.count)
         if self._judge:
             kept |= {f"best/{name}": tensor for name, tensor in self._judge.weights.items()}

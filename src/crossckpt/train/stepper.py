@@ -47,11 +47,11 @@ class Stepper:
         self._plain_run: Run | None = None
         self._is_plain = not (self.regularizers or start.objective.segment_length)
 
-    def snapshot(self) -> Checkpoint:
+    def snapshot(self, *, copies: bool) -> Checkpoint:
         """Its `kept` and `progress` have only the regularizers' part and the recurrent states."""
         from crossckpt.train import kept
 
-        inner = self.engine.snapshot()
+        inner = self.engine.snapshot(copies=copies)
         outer = kept.from_engine(inner, self._start)
         carried = {f"{_CARRIED}{index}": Tensor.of(state) for index, state in enumerate(self.carried)}
         progress = Progress(regularizers=self.regularizers.progress(inner) if self.regularizers else {})
@@ -109,7 +109,7 @@ class Stepper:
                 sums += [task, *(weight * term for term in terms.values())]
             else:
                 sums += engine.compute_gradients(batch, seed, iteration)
-        ranks.add_up(engine.total_gradient())
+        ranks.add_up_gradient(engine.total_gradient())
         task, *values = (ranks.add_up(sums) / shares.whole).tolist()
         if factors:
             self.terms = {TASK: task, **dict(zip(factors, values, strict=True))}

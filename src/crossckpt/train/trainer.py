@@ -118,7 +118,8 @@ class Trainer:
         """Only rank 0 writes. The others return no files."""
         if self.rank:
             return SaveResult(target_format or "", (), (), ())
-        return save(self.checkpoint, destination, target_format=target_format, force=force)
+        live = self._session.snapshot(self._present_run(), copies=False)
+        return save(live, destination, target_format=target_format, force=force)
 
     def stop(self) -> None:
         """End `train` after the step in progress. Safe from a callback, a signal handler or another thread."""
