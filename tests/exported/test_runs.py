@@ -179,3 +179,21 @@ def test_what_users_reported_trains_as_in_pytorch(report, tmp_path, monkeypatch)
     runs.train(model, optimizer, loss, data, range(1, 2), ROWS)
     assert crossckpt.load(tmp_path / "b.pt").network.exported
     assert runs.worst_weight(torch.load(tmp_path / "b.pt")["model"], model)[0] < 1e-5
+
+
+def test_an_index_that_only_the_graph_finds_out_of_range_is_a_mismatch(cli, tmp_path):
+    (tmp_path / "m.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.table = nn.Embedding(5, 2)\n"
+        "    def forward(self, x):\n"
+        "        return self.table(x[:, 0] + 1).sin()\n"
+    )
+    torch.save({"table.weight": torch.ones(5, 2)}, tmp_path / "w.pt")
+    np.savez(tmp_path / "d.npz", x=[[1, 9], [4, 0]], y=np.ones((2, 2)))
+    flags = ["--arch", f"{tmp_path}/m.py:Net", "--input-shape", 2, "--loss", "mse", "--data", tmp_path / "d.npz"]
+    outcome = cli("resume-train", tmp_path / "w.pt", *flags, "--out", tmp_path / "b.pt")
+    assert outcome.code == 1, outcome.stderr
+    assert "cannot look up" in " ".join(outcome.stderr.split())
