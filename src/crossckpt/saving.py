@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from crossckpt import formats
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import CrossckptError, UnsupportedError
 from crossckpt.core.exchange import WritePlan
 from crossckpt.core.findings import Finding, require_exact
-from crossckpt.core.tensor import Array, Tensor
-from crossckpt.formats.bundle.kept_weights import for_target
+from crossckpt.core.meter import Meter
+from crossckpt.core.tensor import Array, Tensor, all_finite
+from crossckpt.formats.bundle.kept_weights import WEIGHTS_ONLY, for_target
 from crossckpt.formats.pytorch.dialect import Dialect
 
 
@@ -50,12 +49,13 @@ def save_after(
     force: bool,
 ) -> SaveResult:
     """As `save`, with the findings of an earlier stage counting against `strict` too."""
-    not_finite: dict[str, None] = {}
-    name, plan = plan_save(_watched(checkpoint, not_finite), path, target_format)
+    watch = _Watch()
+    name, plan = plan_save(watch.over(checkpoint), path, target_format)
     if strict:
         require_exact([*earlier, *plan.findings])
+    watch.show_progress(has_slots=name not in WEIGHTS_ONLY)
     files = plan.output.write(force=force)
-    warnings = tuple(f"{tensor} holds NaN or infinite values" for tensor in not_finite)
+    warnings = tuple(f"{tensor} holds NaN or infinite values" for tensor in watch.not_finite())
     return SaveResult(name, tuple(files), plan.findings, warnings)
 
 
@@ -91,23 +91,42 @@ def _can_hold(target: formats.Format, checkpoint: Checkpoint, path: Path) -> boo
     return True
 
 
-def _watched(checkpoint: Checkpoint, not_finite: dict[str, None]) -> Checkpoint:
-    """The same checkpoint, noting bad tensors as the writer loads them, so that nothing is read twice."""
+class _Watch:
+    """Notes bad tensors and counts bytes as the writer loads them, on any thread, so that nothing is read twice."""
 
-    def watch(name: str, tensor: Tensor) -> Tensor:
+    def __init__(self) -> None:
+        self._is_finite: dict[str, bool] = {}
+        self._weight_bytes = self._slot_bytes = 0
+        self._meter: Meter | None = None
+        self._counted: set[str] = set()
+
+    def over(self, checkpoint: Checkpoint) -> Checkpoint:
+        self._weight_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+        self._slot_bytes = sum(tensor.nbytes for slots in checkpoint.slots.values() for tensor in slots.values())
+        return dataclasses.replace(
+            checkpoint,
+            tensors={name: self._watched(name, tensor) for name, tensor in checkpoint.tensors.items()},
+            slots={
+                name: {slot: self._watched(f"{name}/{slot}", tensor) for slot, tensor in slots.items()}
+                for name, slots in checkpoint.slots.items()
+            },
+        )
+
+    def show_progress(self, *, has_slots: bool) -> None:
+        self._meter = Meter("writing", self._weight_bytes + self._slot_bytes * has_slots)
+
+    def not_finite(self) -> list[str]:
+        return [name for name, is_finite in self._is_finite.items() if not is_finite]
+
+    def _watched(self, name: str, tensor: Tensor) -> Tensor:
         def load() -> Array:
             array = tensor.numpy()
-            if not np.isfinite(array).all():
-                not_finite[name] = None
+            if tensor.is_float and not all_finite(array):
+                self._is_finite[name] = False
+            if self._meter and name not in self._counted:
+                self._counted.add(name)
+                self._meter.advance(tensor.nbytes)
             return array
 
-        return Tensor(tensor.shape, tensor.dtype, load) if tensor.is_float else tensor
-
-    return dataclasses.replace(
-        checkpoint,
-        tensors={name: watch(name, tensor) for name, tensor in checkpoint.tensors.items()},
-        slots={
-            name: {slot: watch(f"{name}/{slot}", tensor) for slot, tensor in slots.items()}
-            for name, slots in checkpoint.slots.items()
-        },
-    )
+        self._is_finite[name] = True  # This fixes the order of the warnings.
+        return Tensor(tensor.shape, tensor.dtype, load)

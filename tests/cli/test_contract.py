@@ -120,8 +120,8 @@ def test_each_command_imports_only_what_it_needs(tmp_path):
     crossckpt.convert(ZIP, tmp_path / "m.pt")
     assert heavy_imports("--help") == []
     assert heavy_imports("inspect", ZIP) == []
-    assert heavy_imports("convert", ZIP, tmp_path / "a.crossckpt") == ["onnx"]
-    assert heavy_imports("convert", tmp_path / "m.pt", tmp_path / "b.crossckpt") == ["onnx"]
+    assert heavy_imports("convert", ZIP, tmp_path / "a.crossckpt") == []
+    assert heavy_imports("convert", tmp_path / "m.pt", tmp_path / "b.crossckpt") == []
     assert heavy_imports("resume-train", ZIP, "--data", DATA, "--out", tmp_path / "c.crossckpt") == [
         "onnx",
         "onnxruntime",

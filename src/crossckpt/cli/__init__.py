@@ -1,33 +1,40 @@
 """The command line: options and rendering, with no logic of its own."""
 
+import importlib
 import os
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn, cast
 
 import click
 
 from crossckpt._version import __version__
 from crossckpt.cli import render
-from crossckpt.cli.convert import convert
-from crossckpt.cli.demo import demo
-from crossckpt.cli.djl_helper import djl_helper
-from crossckpt.cli.doctor import doctor
-from crossckpt.cli.edit import edit
-from crossckpt.cli.formats import formats
-from crossckpt.cli.inspect import inspect
-from crossckpt.cli.resume_train import resume_train
-from crossckpt.cli.validate import validate
 from crossckpt.core.errors import CrossckptError, MachineError, UsageError
 
+# Each is the function of its name in the module of its name.
+_COMMANDS = ("convert", "inspect", "validate", "resume-train", "edit", "formats", "doctor", "demo", "djl-helper")
 _INTERRUPTED = 130
 _INTERNAL_ERROR = 70
 
 
-@click.group(
-    commands=[convert, inspect, validate, resume_train, edit, formats, doctor, demo, djl_helper],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+class _LazyCommands(Mapping[str, click.Command]):
+    """Each command is imported when it is asked for, so that `convert` does not pay for training's modules."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in _COMMANDS:
+            raise KeyError(name)
+        own = name.replace("-", "_")
+        return cast(click.Command, getattr(importlib.import_module(f"{__name__}.{own}"), own))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+@click.group(commands=_LazyCommands(), context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="crossckpt %(version)s")
 def commands() -> None:
     """Move a training run between frameworks, with its optimizer state, and resume it.

@@ -8,6 +8,7 @@ import click
 
 from crossckpt import api
 from crossckpt.cli import options, render
+from crossckpt.cli.progress import bytes_shown
 from crossckpt.formats.djl.folders import split_name
 
 
@@ -28,7 +29,9 @@ def convert(source: Path, destination: Path, as_json: bool, **settings: Any) -> 
 
     The suffix of DST picks the format, and .crossckpt is the neutral bundle.
     """
-    report(api.convert(source, destination, **settings), as_json=as_json)
+    with bytes_shown():
+        result = api.convert(source, destination, **settings)
+    report(result, as_json=as_json)
 
 
 def report(result: api.ConvertResult, *, as_json: bool, is_edited: bool = False) -> None:

@@ -1,7 +1,9 @@
 """safetensors files. The library validates what is read; its writer cannot stream and is not deterministic."""
 
+import functools
 import struct
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,6 +14,9 @@ from crossckpt.core.errors import UnreadableError, UnsupportedError
 from crossckpt.core.files import Buffer, map_file
 from crossckpt.core.limits import require_tensors_within_limits
 from crossckpt.core.tensor import Array, DType, Tensor, item_size, numpy_dtype, raw_bytes
+from crossckpt.core.workers import WORKERS, WORTH_THREADS, Job, share_out
+
+Observer = Callable[["Placement", str, memoryview], None]
 
 _CODES: dict[DType, str] = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32",
@@ -39,15 +44,33 @@ class Placement:
         text += b" " * (-len(text) % 8)
         self._header = _LENGTH.pack(len(text)) + text
         self.offsets = {name: len(self._header) + start for name, start in starts.items()}
+        self.size = len(self._header) + end
 
-    def write(self, stream: BinaryIO, observe: Callable[[str, memoryview], None] | None = None) -> None:
-        """One tensor is in memory at a time, and `observe` sees its bytes."""
+    def write(self, stream: BinaryIO) -> None:
+        end = stream.tell() + self.size
+        write_all([self], [stream])
+        stream.seek(end)
+
+    def jobs(self, stream: BinaryIO, observe: Observer | None) -> list[Job]:
+        """Writes the header, and leaves a job for each tensor. They can run in any order, on any threads."""
+        start, lock = stream.tell(), threading.Lock()
         stream.write(self._header)
-        for name, tensor in self._tensors.items():
-            content = raw_bytes(tensor.numpy())
+
+        def write(name: str) -> None:
+            content = raw_bytes(self._tensors[name].numpy())
             if observe:
-                observe(name, content)
-            stream.write(content)
+                observe(self, name, content)
+            with lock:
+                stream.seek(start + self.offsets[name])
+                stream.write(content)
+
+        return [functools.partial(write, name) for name in self._tensors]
+
+
+def write_all(placements: Sequence[Placement], streams: Sequence[BinaryIO], observe: Observer | None = None) -> None:
+    """Several files side by side. Each worker has one tensor in memory at a time, and `observe` sees its bytes."""
+    queues = [placement.jobs(stream, observe) for placement, stream in zip(placements, streams, strict=True)]
+    share_out(queues, WORKERS if sum(each.size for each in placements) >= WORTH_THREADS else 1)
 
 
 def read(path: Path, title: Path | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:

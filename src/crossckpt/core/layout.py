@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crossckpt.core.tensor import Array, Tensor
+from crossckpt.core.tensor import Array, Tensor, row_major
 
 _Move = Callable[[Array], Array]
 
@@ -32,7 +32,7 @@ class Layout:
 
     def reshape(self, *shape: int) -> "Layout":
         before = self.shape
-        return self._then(shape, lambda array: array.reshape(shape), lambda array: array.reshape(before))
+        return self._then(shape, lambda array: _reshaped(array, shape), lambda array: _reshaped(array, before))
 
     def transpose(self, *axes: int) -> "Layout":
         inverse = np.argsort(axes)
@@ -43,7 +43,7 @@ class Layout:
         """Split the first axis into equal blocks; block i of the result is block `order[i]`."""
 
         def move(blocks: list[int]) -> _Move:
-            return lambda array: array.reshape(len(blocks), -1)[blocks].reshape(array.shape)
+            return lambda array: row_major(array).reshape(len(blocks), -1)[blocks].reshape(array.shape)
 
         return self._then(self.shape, move(list(order)), move(np.argsort(order).tolist()))
 
@@ -79,3 +79,9 @@ class Layout:
 
     def _then(self, shape: tuple[int, ...], forward: _Move, backward: _Move) -> "Layout":
         return Layout(self.stored_shape, shape, (*self._moves, (forward, backward)))
+
+
+def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
+    """Where NumPy would have to copy, `row_major` does it faster."""
+    is_view = array.flags.c_contiguous or array.squeeze().shape == tuple(size for size in shape if size != 1)
+    return (array if is_view else row_major(array)).reshape(shape)

@@ -4,22 +4,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from crossckpt.core.names import UniqueNames
-from crossckpt.core.tensor import DType, numpy_dtype
+from crossckpt.core.tensor import DType
+from crossckpt.graph.protos import Dimensions, element_type, from_array, make_node, make_tensor_value_info, messages
 
 # onnxruntime-training 1.19 loads IR versions up to 10, and its gradients were checked at this opset.
 OPSET = 17
 IR_VERSION = 8
 
+__all__ = ["IR_VERSION", "OPSET", "Dimensions", "GraphBuilder", "Operand", "element_type"]
+
 Operand = str | float
-Dimensions = Sequence[int | str | None]
-
-
-def element_type(dtype: DType) -> int:
-    return onnx.TensorProto.BFLOAT16 if dtype == "bfloat16" else helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype))
 
 
 class GraphBuilder:
@@ -27,7 +23,7 @@ class GraphBuilder:
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self.scope = ""
-        self.graph = onnx.GraphProto(name="crossckpt")
+        self.graph = messages.GraphProto(name="crossckpt")
         self._names = UniqueNames(reserved)
         self._constants: dict[tuple[str, tuple[int, ...], bytes], str] = {}
         # Stand-in input -> the value that it takes once the backward graph has been derived.
@@ -43,12 +39,12 @@ class GraphBuilder:
         return self._names.claim(wanted)
 
     def input(self, name: str, shape: Dimensions, dtype: DType = "float32") -> str:
-        self.graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
+        self.graph.input.append(make_tensor_value_info(name, element_type(dtype), shape))
         return name
 
     def output(self, name: str, value: str, shape: Dimensions) -> str:
-        self.graph.node.append(helper.make_node("Identity", [value], [name], name=name))
-        self.graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        self.graph.node.append(make_node("Identity", [value], [name], name=name))
+        self.graph.output.append(make_tensor_value_info(name, messages.TensorProto.FLOAT, shape))
         return name
 
     def op(self, op_type: str, *operands: Operand, **attributes: Any) -> str:
@@ -57,7 +53,7 @@ class GraphBuilder:
     def op_with_outputs(self, op_type: str, count: int, *operands: Operand, **attributes: Any) -> list[str]:
         inputs = [each if isinstance(each, str) else self.constant(each) for each in operands]
         outputs = [self.name(f"{self.scope}/{op_type}") for _ in range(count)]
-        self.graph.node.append(helper.make_node(op_type, inputs, outputs, name=outputs[0], **attributes))
+        self.graph.node.append(make_node(op_type, inputs, outputs, name=outputs[0], **attributes))
         return outputs
 
     def constant(self, values: Any, dtype: DType = "float32") -> str:
@@ -65,7 +61,7 @@ class GraphBuilder:
         key = (dtype, array.shape, array.tobytes())
         if key not in self._constants:
             # A node, so that the initializers of a graph are exactly the checkpoint's tensors.
-            self._constants[key] = self.op("Constant", value=numpy_helper.from_array(array))
+            self._constants[key] = self.op("Constant", value=from_array(array))
         return self._constants[key]
 
     def ints(self, *values: int) -> str:
@@ -93,7 +89,7 @@ class GraphBuilder:
         return self.op_with_outputs("Split", parts, value, axis=axis) if parts > 1 else [value]
 
     def as_float(self, value: str) -> str:
-        return self.op("Cast", value, to=onnx.TensorProto.FLOAT)
+        return self.op("Cast", value, to=messages.TensorProto.FLOAT)
 
     def root(self, value: str, power: float = 2) -> str:
         """The root of a value that is not negative, with a gradient of 0 at 0 in place of NaN."""
@@ -114,6 +110,8 @@ class GraphBuilder:
             result = self.op(op_type, result, value)
         return result
 
-    def model(self) -> onnx.ModelProto:
-        opsets = [helper.make_opsetid("", OPSET)]
-        return helper.make_model(self.graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="crossckpt")
+    def model(self) -> messages.ModelProto:
+        opsets = [messages.OperatorSetIdProto(domain="", version=OPSET)]
+        return messages.ModelProto(
+            graph=self.graph, opset_import=opsets, ir_version=IR_VERSION, producer_name="crossckpt"
+        )

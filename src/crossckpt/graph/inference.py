@@ -3,22 +3,22 @@
 from collections.abc import Callable
 
 import msgspec
-import onnx
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.findings import Finding
 from crossckpt.core.network import Network
 from crossckpt.core.shapes import Shape
-from crossckpt.graph.builder import Dimensions, GraphBuilder, element_type
+from crossckpt.graph.builder import GraphBuilder
 from crossckpt.graph.layers import lower_nodes
+from crossckpt.graph.protos import Dimensions, element_type, messages
 
 # The metadata entry with the network as JSON, from which a reader has the layers back, dropout included.
 NETWORK_KEY = "crossckpt.network"
 
 
 def inference_model(
-    checkpoint: Checkpoint, network: Network, store: Callable[[str, onnx.TensorProto], None]
-) -> onnx.ModelProto:
+    checkpoint: Checkpoint, network: Network, store: Callable[[str, messages.TensorProto], None]
+) -> messages.ModelProto:
     """`store` gives each initializer its bytes, or says where they are, from the tensor's name."""
     ends = [each.name for each in network.inputs] + [each.name for each in network.outputs]
     graph = GraphBuilder(reserved=ends)

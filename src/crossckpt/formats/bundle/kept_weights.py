@@ -12,6 +12,7 @@ from crossckpt.core.recipe import Progress, Recipe
 from crossckpt.core.tensor import Tensor
 
 Weights = Literal["live", "average", "best"]
+WEIGHTS_ONLY = ("onnx", "safetensors")
 
 
 def kept(checkpoint: Checkpoint, purpose: str) -> dict[str, Tensor]:
@@ -45,7 +46,7 @@ def for_target(checkpoint: Checkpoint, target: str) -> tuple[Checkpoint, tuple[F
     """What a target is given, and how that differs. One that holds only weights gets their moving average."""
     if target == "bundle":
         return checkpoint, ()
-    if target not in ("onnx", "safetensors"):
+    if target not in WEIGHTS_ONLY:
         return _without_recipe(checkpoint)
     averaged = with_weights(checkpoint, "average") if kept(checkpoint, "average") else checkpoint
     return averaged, averaged.findings[len(checkpoint.findings) :]

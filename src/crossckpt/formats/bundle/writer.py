@@ -1,13 +1,13 @@
 """Checkpoint to bundle."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
-import onnx
 
-from crossckpt.containers.safetensors import Placement
+from crossckpt.containers.safetensors import Placement, write_all
 from crossckpt.core.atomic import FolderOutput
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.description import describe
@@ -26,6 +26,7 @@ from crossckpt.formats.bundle.manifest import (
     TensorEntry,
 )
 from crossckpt.graph.inference import inference_model, precision_findings
+from crossckpt.graph.protos import messages
 
 
 def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
@@ -39,16 +40,13 @@ def _fill(checkpoint: Checkpoint, folder: Path) -> None:
         for name in checkpoint.tensors
         for slot, tensor in sorted(checkpoint.slots.get(name, {}).items())
     }
-    weights = Placement(checkpoint.tensors)
-    tensor_entries = _write_tensors(folder / WEIGHTS, weights, checkpoint.tensors)
-    slot_entries = _write_tensors(folder / OPTIMIZER, Placement(slots), slots) if slots else ()
-    files = [FileEntry(WEIGHTS), FileEntry(OPTIMIZER)] if slots else [FileEntry(WEIGHTS)]
-    kept = dict(sorted(checkpoint.kept.items()))
-    kept_entries = _write_tensors(folder / KEPT, Placement(kept), kept) if kept else ()
-    files += [FileEntry(KEPT)] if kept else []
+    contents = {WEIGHTS: checkpoint.tensors, OPTIMIZER: slots, KEPT: dict(sorted(checkpoint.kept.items()))}
+    placements = {file: Placement(tensors) for file, tensors in contents.items() if tensors or file == WEIGHTS}
+    entries = _write_tensors(folder, placements, contents)
+    files, weights = [FileEntry(file) for file in placements], placements[WEIGHTS]
 
-    def point_into_weights(name: str, initializer: onnx.TensorProto) -> None:
-        initializer.data_location = onnx.TensorProto.EXTERNAL
+    def point_into_weights(name: str, initializer: messages.TensorProto) -> None:
+        initializer.data_location = messages.TensorProto.EXTERNAL
         place = {"location": WEIGHTS, "offset": weights.offsets[name], "length": checkpoint.tensors[name].nbytes}
         for key, value in place.items():
             initializer.external_data.add(key=key, value=str(value))
@@ -68,20 +66,33 @@ def _fill(checkpoint: Checkpoint, folder: Path) -> None:
         **msgspec.structs.asdict(msgspec.structs.replace(describe(checkpoint), network=network)),
         format_version=1,
         files=tuple(files),
-        tensors=tensor_entries,
-        slots=slot_entries,
+        tensors=entries[WEIGHTS],
+        slots=entries[OPTIMIZER],
         recipe=checkpoint.recipe,
         progress=checkpoint.progress,
-        kept=kept_entries,
+        kept=entries[KEPT],
     )
     (folder / MANIFEST).write_bytes(manifest.encode(content))
 
 
-def _write_tensors(path: Path, placement: Placement, tensors: Mapping[str, Tensor]) -> tuple[TensorEntry, ...]:
-    checksums: dict[str, str] = {}
-    with path.open("wb") as stream:
-        placement.write(stream, lambda name, content: checksums.update({name: manifest.checksum(content)}))
-    return tuple(TensorEntry(name, tensor.shape, tensor.dtype, checksums[name]) for name, tensor in tensors.items())
+def _write_tensors(
+    folder: Path, placements: Mapping[str, Placement], contents: Mapping[str, Mapping[str, Tensor]]
+) -> dict[str, tuple[TensorEntry, ...]]:
+    checksums: dict[tuple[Placement, str], str] = {}
+
+    def note(placement: Placement, name: str, content: memoryview) -> None:
+        checksums[placement, name] = manifest.checksum(content)
+
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context((folder / file).open("wb")) for file in placements]
+        write_all(list(placements.values()), streams, note)
+    return {
+        file: tuple(
+            TensorEntry(name, tensor.shape, tensor.dtype, checksums[placements[file], name])
+            for name, tensor in tensors.items()
+        )
+        for file, tensors in contents.items()
+    }
 
 
 def _require_only_a_bundle(path: Path) -> None:

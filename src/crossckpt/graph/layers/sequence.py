@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-from onnx import numpy_helper
 
 from crossckpt.core.layers import ApplyMask, LastStep, MaskOf, SelfAttention
 from crossckpt.graph.layers.site import Site
+from crossckpt.graph.protos import from_array
 
 # Finite, so that a row with no key left gives no NaN.
 _HIDDEN = -1e9
@@ -46,7 +46,7 @@ def _later_steps(site: Site) -> str:
     graph = site.graph
     length = graph.ints(site.full_shape[1]) if site.training else graph.op("Shape", site.x, start=1, end=2)
     square = graph.op("Concat", length, length, axis=0)
-    hidden = graph.op("ConstantOfShape", square, value=numpy_helper.from_array(np.full(1, _HIDDEN, np.float32)))
+    hidden = graph.op("ConstantOfShape", square, value=from_array(np.full(1, _HIDDEN, np.float32)))
     return graph.op("Trilu", hidden, graph.constant(1, "int64"), upper=1)
 
 

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
 
 from crossckpt.core.layers import Conv, GlobalPool, Pads, Pool, Window, ZeroPad
 from crossckpt.graph.builder import GraphBuilder
 from crossckpt.graph.layers.site import Site
+from crossckpt.graph.protos import from_array
 
 
 def conv(layer: Conv, site: Site) -> str:
@@ -46,7 +46,7 @@ def pool(layer: Pool, site: Site) -> str:
     if layer.count_padding or not is_padded:
         return average
     shape = graph.ints(1, 1, *site.full_shape[2:]) if site.training else graph.op("Shape", site.x)
-    ones = graph.op("ConstantOfShape", shape, value=numpy_helper.from_array(np.ones(1, np.float32)))
+    ones = graph.op("ConstantOfShape", shape, value=from_array(np.ones(1, np.float32)))
     real_share = graph.op("AveragePool", _pad_unfused(graph, ones, _padding(window, site)), **_attributes(window))
     return graph.op("Div", average, real_share)
 
