@@ -63,7 +63,7 @@ def test_arrays_of_another_network_give_both_lengths(cli, tmp_path):
         ({"updaterState.bin": b"\xac\xed\x00\x05"}, "updaterState.bin is damaged"),
         ({"coefficients.bin": None}, "expected the entry coefficients.bin"),
         ({"configuration.json": b"{"}, "expected JSON"),
-        ({"configuration.json": b"[" * 100_000}, "expected JSON"),
+        ({"configuration.json": b"[" * 100_000}, "levels of nesting"),
         ({"configuration.json": b"{}"}, "expected a MultiLayerNetwork"),
         ({"normalizer.bin": b"\0\3abc"}, "normalizer.bin is damaged"),
     ],

@@ -193,7 +193,7 @@ def test_shards_are_joined_and_must_lie_beside_their_index(tmp_path, stem):
     assert [worst_error(crossckpt.load(each), weights) for each in (tmp_path, index)] == [0, 0]
     for wrong in ("absent", f"../{tmp_path.name}/a-{stem}", f"b-{stem}"):
         index.write_text(json.dumps({"weight_map": files | {"a.bias": wrong}}))
-        with pytest.raises(crossckpt.UnreadableError, match="found no such"):
+        with pytest.raises(crossckpt.UnreadableError, match="leads outside" if ".." in wrong else "found no such"):
             crossckpt.load(tmp_path)
 
 

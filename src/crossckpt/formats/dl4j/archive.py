@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
-import lzma
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from crossckpt.containers.zips import ZIP_ERRORS, folder_with, require_sound_directory
 from crossckpt.core.errors import MachineError, UnreadableError
-from crossckpt.core.files import Buffer, map_stream
+from crossckpt.core.files import Buffer, map_file, map_stream
+from crossckpt.core.limits import MOST_JSON_BYTES
 from crossckpt.core.tensor import Array, Tensor, item_size
 from crossckpt.formats.dl4j.java_data import DataError, DataInput, elements
 
@@ -20,16 +20,11 @@ UPDATER_STATE = "updaterState.bin"
 NORMALIZER = "normalizer.bin"
 
 CURE = "Copy the zip again, or save it again from DL4J."
-_LARGEST_SMALL_ENTRY = 256 << 20
 _LARGEST_IN_MEMORY = 32 << 20
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
 
 
 def folder_in(names: list[str]) -> str | None:
-    """Where the model is among these entries: at the top, or in one folder if somebody packed it again."""
-    found = [name for name in names if name.rpartition("/")[2] in (CONFIGURATION, COEFFICIENTS)]
-    folders = {name[: name.rfind("/") + 1] for name in found}
-    return "" if "" in folders else folders.pop() if len(folders) == 1 else None
+    return folder_with(names, (CONFIGURATION, COEFFICIENTS))
 
 
 class Archive:
@@ -37,15 +32,16 @@ class Archive:
         self.path = path
         with self._reading("the zip"):
             self._zip = zipfile.ZipFile(path)
+            require_sound_directory(self._zip, map_file(path))
         self._folder = folder_in(self._zip.namelist()) or ""
         inside = (name for name in self._zip.namelist() if name.startswith(self._folder) and not name.endswith("/"))
-        self.entries = [name.removeprefix(self._folder) for name in inside]
+        self.entries = [name.removeprefix(self._folder) for name in inside if not name.startswith("__MACOSX")]
 
     def content(self, entry: str) -> bytes:
         """The whole of a small entry."""
         with self.data(entry) as data:
-            if data.size > _LARGEST_SMALL_ENTRY:
-                raise DataError(f"expected at most {_LARGEST_SMALL_ENTRY:,} bytes, found {data.size:,}")
+            if data.size > MOST_JSON_BYTES:
+                raise DataError(f"expected at most {MOST_JSON_BYTES:,} bytes, found {data.size:,}")
             return data.take(data.size)
 
     @contextlib.contextmanager
@@ -83,7 +79,7 @@ class Archive:
     def _reading(self, place: str) -> Iterator[None]:
         try:
             yield
-        except _ZIP_ERRORS as error:
+        except ZIP_ERRORS as error:
             raise UnreadableError(f"{self.path}: {place} is damaged: {error}. {CURE}") from error
 
 

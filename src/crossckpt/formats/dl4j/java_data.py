@@ -7,12 +7,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from crossckpt.core.limits import MOST_AXES
 from crossckpt.core.tensor import Array, DType, item_size, numpy_dtype
 
 _DTYPES: dict[str, DType] = {"FLOAT": "float32", "DOUBLE": "float64", "HALF": "float16", "BFLOAT16": "bfloat16"}
 _SHAPE_WORDS = {"INT": "i", "LONG": "q"}
 _COUNT_BY_MODE = {"MIXED_DATA_TYPES": "q", "LONG_SHAPE": "q", "JAVACPP": "i", "HEAP": "i", "DIRECT": "i"}
-_LARGEST_RANK = 32
 
 
 class DataError(ValueError):
@@ -60,7 +60,7 @@ class DataInput:
         """Reads the shape buffer and the start of the data buffer, and stops at the first element."""
         words = self._buffer_count()
         code = self.word("the type of an array's shape", _SHAPE_WORDS)
-        if not 4 <= words <= 2 * _LARGEST_RANK + 4:
+        if not 4 <= words <= 2 * MOST_AXES + 4:
             raise DataError(f"expected an array's shape, found one of {words} words")
         rank, *info = self.numbers(f"{words}{code}")
         shape, strides = tuple(info[:rank]), tuple(info[rank : 2 * rank])

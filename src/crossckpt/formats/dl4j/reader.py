@@ -11,6 +11,7 @@ from crossckpt.core.errors import Mismatch, MismatchError, UnreadableError, Usag
 from crossckpt.core.exchange import Hints
 from crossckpt.core.files import zip_names
 from crossckpt.core.findings import Finding, dropout_findings
+from crossckpt.core.limits import json_within_limits
 from crossckpt.core.tensor import Tensor
 from crossckpt.formats.dl4j.archive import (
     COEFFICIENTS,
@@ -51,7 +52,7 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     findings += quirk_findings(parsed.units, parsed.parameters, slots, parsed.mini_batch)
     findings += dropout_findings(parsed.network.nodes)
     for entry in archive.entries:
-        if entry not in _UNDERSTOOD_ENTRIES and not entry.startswith(("__MACOSX/", ".")):
+        if entry not in _UNDERSTOOD_ENTRIES and not entry.startswith("."):
             findings.append(Finding("dropped", entry, "this entry is not read; Java-serialized objects never are"))
     arrays = [COEFFICIENTS] * bool(tensors) + [UPDATER_STATE] * bool(slots)
     settings = {
@@ -77,14 +78,15 @@ def read(path: Path, hints: Hints) -> Checkpoint:
 
 
 def _configuration(archive: Archive) -> dict[str, Any]:
-    place, text = f"{archive.path}: {CONFIGURATION}", archive.content(CONFIGURATION)
+    place = f"{archive.path}: {CONFIGURATION}"
+    text = json_within_limits(place, archive.content(CONFIGURATION))
     try:
         decoded = text.decode("utf-8-sig")
     except UnicodeDecodeError:
         decoded = text.decode("latin-1")  # Java writes in the platform's charset. Only layer names can be affected.
     try:
         raw = msgspec.json.decode(decoded)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise UnreadableError(f"{place}: expected JSON, found something else ({error}). {CURE}") from error
     if not isinstance(raw, dict) or not {"confs", "vertices"} & set(raw):
         raise UnreadableError(f"{place}: expected a MultiLayerNetwork or a ComputationGraph, found other JSON. {CURE}")
