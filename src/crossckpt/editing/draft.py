@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UsageError
+from crossckpt.core.exchange import Renames
 from crossckpt.core.layers.exported import Exported
 from crossckpt.editing.blocks import Block, blocks_of, stem_of
 
@@ -27,7 +28,10 @@ class Settings:
 
 
 class Draft:
-    """outputs: each output's block. gaps: the inputs of each removed block whose readers still name it."""
+    """outputs: each output's block. gaps: the inputs of each removed block whose readers still name it.
+
+    stilled_through: the tensors of an exported graph up to which it runs as in inference.
+    """
 
     def __init__(self, source: Checkpoint) -> None:
         self.source, network = source, source.require_network("edit")
@@ -37,6 +41,7 @@ class Draft:
         self.outputs = {each.name: block_ending_in[each.node] for each in network.outputs}
         self.gaps: dict[str, list[str]] = {}
         self.frozen_tensors: dict[str, bool] = {}
+        self.stilled_through: set[str] = set()
         self.settings = Settings()
 
     def block(self, name: str | int) -> Block:
@@ -54,7 +59,7 @@ class Draft:
         close = difflib.get_close_matches(text, list(self.blocks), 1)
         advice = f"Did you mean {close[0]!r}? " if close else ""
         if self.is_exported:
-            advice = "An exported graph is one layer; --freeze takes the names of its tensors, or their beginnings. "
+            advice = "An exported graph is one layer; freezing takes the names of its tensors, or their beginnings. "
         names = ", ".join(list(self.blocks)[:30]) + ", ..." * (len(self.blocks) > 30)
         raise UsageError(f"The network has no layer {text!r}. {advice}Its layers: {names}.")
 
@@ -67,6 +72,14 @@ class Draft:
             if covered or owners:
                 return covered or owners
         return [self.block(name)]
+
+    def tensors_under(self, name: str | int) -> list[str]:
+        """A tensor, or those of a module, by any of their names. Empty where the name is a layer's."""
+        source, text = self.source, str(name)
+        names = [each for each in [*source.tensors, *source.aliases] if Renames.covers(text, each)]
+        if text in self.blocks or not (self.is_exported or text in names):
+            return []
+        return [source.aliases.get(each, each) for each in names]
 
     @property
     def is_exported(self) -> bool:

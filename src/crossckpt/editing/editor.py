@@ -11,13 +11,13 @@ from typing_extensions import Unpack
 from crossckpt.containers.network_yaml.kinds import KINDS
 from crossckpt.core import layers
 from crossckpt.core.checkpoint import Checkpoint
-from crossckpt.core.errors import UsageError
-from crossckpt.core.exchange import Renames
+from crossckpt.core.errors import UnsupportedError, UsageError
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Input
 from crossckpt.editing import plans
 from crossckpt.editing.blocks import Block, DraftNode, Wording
 from crossckpt.editing.draft import Draft
+from crossckpt.editing.exported import freeze_through_tensors
 from crossckpt.editing.fine_tuning import fine_tuned
 from crossckpt.editing.initializers import Initializer
 from crossckpt.editing.modes import activation_wording, with_modes
@@ -71,9 +71,14 @@ class Editor:
 
     def freeze_through(self, *layers: str | int) -> "Editor":
         """Freezes these layers and all that leads to them."""
-        ends = [block.name for layer in layers for block in self._draft.blocks_under(layer)]
-        for name in self._draft.with_ancestors(ends) & self._draft.blocks.keys():
-            self._draft.blocks[name].frozen = True
+        draft, ends = self._draft, []
+        for layer in layers:
+            if draft.is_exported and (tensors := draft.tensors_under(layer)):
+                freeze_through_tensors(draft, tensors)
+            else:
+                ends += [block.name for block in draft.blocks_under(layer)]
+        for name in draft.with_ancestors(ends) & draft.blocks.keys():
+            draft.blocks[name].frozen = True
         return self
 
     def freeze(self, *layers: str | int) -> "Editor":
@@ -88,6 +93,11 @@ class Editor:
 
     def set_width(self, layer: str | int, width: int, init: str = "xavier", next_init: str | None = None) -> "Editor":
         """Sets a layer's outputs, channels or units. It starts anew by `init`, and what it feeds by `next_init`."""
+        if self._draft.is_exported and self._draft.tensors_under(layer):
+            raise UnsupportedError(
+                f"{str(layer)!r} is inside an exported graph, whose widths are fixed. "
+                "Change the module, and convert it again."
+            )
         block = self._draft.block(layer)
         if not any(node.kind in WIDTH_FIELDS for node in block.nodes):
             having = [
@@ -104,7 +114,7 @@ class Editor:
     def reinitialize(self, layer: str | int, init: str = "xavier") -> "Editor":
         """Starts a layer anew, sized for whatever it reads in the end."""
         if self._draft.is_exported:
-            raise UsageError("An exported graph cannot be initialized anew. Change the module, and convert it again.")
+            raise UnsupportedError("An exported graph cannot start anew. Change the module, and convert it again.")
         for block in self._draft.blocks_under(layer):
             block.init = Initializer.parse(init)
         return self
@@ -112,7 +122,7 @@ class Editor:
     def remove_output_layer(self) -> "Editor":
         """Removes the last layer that has a width, and all after it."""
         if self._draft.is_exported:
-            raise UsageError("An exported graph is one layer. Change the module's head, and convert it again.")
+            raise UnsupportedError("An exported graph is one layer. Change the module's head, and convert it again.")
         while not any(node.kind in WIDTH_FIELDS for node in self._draft.remove_last().nodes):
             pass
         return self
@@ -211,8 +221,7 @@ class Editor:
     def _set_frozen(self, names: Sequence[str | int], *, is_frozen: bool) -> "Editor":
         draft = self._draft
         for name in names:
-            tensors = [each for each in draft.source.tensors if Renames.covers(str(name), each)]
-            if tensors and name not in draft.blocks and (draft.is_exported or name in tensors):
+            if tensors := draft.tensors_under(name):
                 draft.frozen_tensors |= dict.fromkeys(tensors, is_frozen)
                 continue
             for block in draft.blocks_under(name):

@@ -10,6 +10,7 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.names import UniqueNames
 from crossckpt.editing.blocks import Block, DraftNode, Wording
 from crossckpt.editing.draft import Draft
+from crossckpt.editing.exported import with_frozen_parts
 
 _DROPS_ITS_INPUT = (layers.Dense, layers.Conv, layers.ConvTranspose, layers.Recurrent)
 _NEW_MOMENTUM = 0.1
@@ -22,8 +23,9 @@ def with_modes(draft: Draft) -> tuple[Draft, list[Finding]]:
     frozen, settings, names = _frozen_blocks(draft), draft.settings, UniqueNames(draft.taken_names())
     weighted = (block for block in draft.blocks.values() if any(node.kind in _DROPS_ITS_INPUT for node in block.nodes))
     hidden = draft.with_ancestors(name for block in weighted for name in block.inputs)
-    stilled = []
+    stilled, findings = [], list[Finding]()
     for name, block in draft.blocks.items():
+        findings += with_frozen_parts(draft, block)
         if block.frozen is not None:
             before = block.nodes
             _freeze(block) if block.frozen else _unfreeze(block)
@@ -33,7 +35,7 @@ def with_modes(draft: Draft) -> tuple[Draft, list[Finding]]:
         if name not in frozen and settings.dropout is not None:
             _set_dropout(draft, block, settings.dropout, names)
     detail = "a frozen layer runs as in inference, so its dropout is off"
-    return draft, [Finding("dropped", ", ".join(stilled), detail)] if stilled else []
+    return draft, findings + [Finding("dropped", ", ".join(stilled), detail)] * bool(stilled)
 
 
 def _frozen_blocks(draft: Draft) -> set[str]:

@@ -135,9 +135,22 @@ class _Assembly:
             return
         advice = "Put a reshape or flatten before it, or reinitialize it."
         if len(inputs) > 1:
-            branches = (self._blocks[name].name if name in self._blocks else name for name in inputs)
+            branches = dict.fromkeys(setter for name in inputs for setter in self._width_setters(name))
             advice = f"Give {' and '.join(branches)} one width."
         self._problems.append(f"layer {block.name!r} {reason}. {advice}")
+
+    def _width_setters(self, name: str) -> list[str]:
+        """The nearest layers that `set_width` takes, or inputs, from which this value has its width."""
+        found, seen, waiting = [], set(), [name]
+        while waiting:
+            if (name := waiting.pop()) in seen:
+                continue
+            seen.add(name)
+            if (node := self._nodes.get(name)) and keeps_width(node.layer):
+                waiting += reversed(node.inputs)
+            else:
+                found.append(self._blocks[name].name if name in self._blocks else name)
+        return found
 
     def _carry_on(self, draft: DraftNode, layer: layers.Layer | None, shapes: tuple[Shape, ...]) -> None:
         """Gives a faulty layer the output that it would have once mended, so that later faults are found too."""
