@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import crossckpt
+from tests.docs.running import run_examples
 from tests.support import ROOT
-from tests.test_docs import run_examples
 from tools import dl4j_oracle
 
 PAGE = "docs/transfer-learning.md"

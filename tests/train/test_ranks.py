@@ -23,7 +23,7 @@ CASE = FIXTURES / "dl4j/l1_l2"
 
 
 @contextlib.contextmanager
-def torchrun(*arguments):
+def torchrun(*arguments, cwd=ROOT):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -31,7 +31,7 @@ def torchrun(*arguments):
     command = [sys.executable, "-m", "torch.distributed.run", *launcher, "-m", *arguments]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, command)), cwd=ROOT, env=environment, **pipes) as process:
+    with subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, **pipes) as process:
         try:
             yield process
         finally:
