@@ -19,6 +19,7 @@ MOST_INCLUDED_FILES = 1000
 MOST_TENSORS = 1_000_000
 MOST_AXES = 32
 MOST_ELEMENTS = 1 << 40
+MOST_EXAMPLE_ELEMENTS = 1 << 27
 # Deflate reaches 1032 on zeros, and a fresh optimizer's state is zeros.
 MOST_EXPANSION = 1100
 

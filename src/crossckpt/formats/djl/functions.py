@@ -64,6 +64,8 @@ def identify(function: Function | None, sidecar: Sidecar, row_shape: tuple[int, 
     output = sidecar.tensor(sample.outputs[0]).numpy()
     if min(each.ndim for each in [*inputs, output]) < 2:
         raise Unrunnable("its function gives no batch of rows")
+    if not all(np.isfinite(each).all() for each in inputs):
+        raise Unrunnable("its function was sampled on values that are not finite")
     if len(inputs) > 1:
         candidates = [(layers, layers) for layers in _merges(output.ndim)]
     else:
@@ -147,6 +149,7 @@ def _pools(captured: Sequence[Any], spatial: tuple[int, ...]) -> Iterator[Layer 
             yield djl_pool(kind, kernel, stride, padding, spatial, ceil_mode=ceil, count_padding=counts)
 
 
+@np.errstate(all="ignore")
 def _reproduces(layers: Layers, inputs: Sequence[Array], output: Array) -> bool:
     ends = tuple(Input(f"x{number}", each.shape[1:]) for number, each in enumerate(inputs))
     nodes = [Node("0", layers[0], tuple(each.name for each in ends))]

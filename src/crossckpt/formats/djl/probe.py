@@ -11,7 +11,7 @@ from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Concat, Elementwise, Embedding, Layer
 from crossckpt.core.network import Input, Network
 from crossckpt.core.tensor import Array, Tensor
-from crossckpt.formats.djl.sidecar import Sidecar
+from crossckpt.formats.djl.sidecar import Sidecar, damaged
 
 # The helper's own limits. The wider one allows for a GPU that multiplies in reduced precision.
 NOTICE_ABOVE = 1e-4
@@ -41,12 +41,25 @@ def probe_findings(sidecar: Sidecar, network: Network, tensors: Mapping[str, Ten
         network.shapes({each.name: x.shape[1:] for each, x in zip(network.inputs, inputs, strict=True)})
     except MismatchError:
         return [Finding("assumed", "network", "it has another input shape than the sidecar's probe, so is not checked")]
+    if len({x.shape[:1] for x in inputs}) > 1:
+        return [Finding("assumed", "network", "the sidecar's probe is not one batch of rows, so it is not checked")]
+    _require_indices(sidecar, network, inputs)
     found, expected = outputs_of(network, tensors, inputs), [sidecar.tensor(name).numpy() for name in probe.outputs]
     error = max(map(_relative_error, found, expected)) if len(found) == len(expected) else math.inf
     difference = f"outputs differ from those that DJL recorded in the sidecar by {error:.2g} of their size"
     if error > REFUSE_ABOVE:
         raise MismatchError(f"the network's {difference}. Compare its activations, strides, padding and pooling")
     return [Finding("approximated", "network", f"its {difference}")] if error > NOTICE_ABOVE else []
+
+
+def _require_indices(sidecar: Sidecar, network: Network, inputs: Sequence[Array]) -> None:
+    """An index must name a row of its embedding, or onnxruntime would refuse it."""
+    rows = max((node.layer.rows for node in network.nodes if isinstance(node.layer, Embedding)), default=math.inf)
+    for start, x in zip(network.inputs, inputs, strict=True):
+        readers = [node.layer for node in network.nodes if start.name in node.inputs]
+        own = min((each.rows for each in readers if isinstance(each, Embedding)), default=rows)
+        if start.dtype == "int64" and not ((x >= 0) & (x < own)).all():
+            raise damaged(sidecar.path, f"expected its probe's indices to be from 0 and below {own}, found others")
 
 
 def made_up_inputs(network: Network, shapes: Mapping[str, tuple[int, ...]]) -> list[Array]:
@@ -74,6 +87,7 @@ def fits_in_one_graph(tensors: Mapping[str, Tensor]) -> bool:
     return sum(tensor.nbytes for tensor in tensors.values()) < 2**30
 
 
+@np.errstate(all="ignore")
 def _relative_error(found: Array, expected: Array) -> float:
     finite = np.isfinite(expected)
     if found.shape != expected.shape or not np.isfinite(found[finite]).all():

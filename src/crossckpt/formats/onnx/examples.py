@@ -1,6 +1,7 @@
 """Runs the file itself in onnxruntime, for the outputs that anything made from it must give."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from onnx import helper
 
 from crossckpt.core.errors import UnsupportedError, UsageError
 from crossckpt.core.layers.exported import Port
+from crossckpt.core.limits import MOST_EXAMPLE_ELEMENTS, require_at_most
 from crossckpt.core.network import Input, Network
 from crossckpt.core.shapes import ShapeError, agree
 from crossckpt.core.tensor import Array, Tensor
@@ -179,6 +181,8 @@ class _Runner:
         rng, inputs = np.random.default_rng(rows + sum(sizes.values())), {}
         for declared, port in zip(self._opened.inputs, self.ports, strict=True):
             shape = (rows, *(sizes[each] if isinstance(each, str) else each for each in port.shape))
+            what = f"elements in a batch for input {declared.name!r}"
+            require_at_most(self._opened.path, math.prod(shape), MOST_EXAMPLE_ELEMENTS, what)
             values: Array
             if declared.name not in self.indices:
                 values = rng.standard_normal(shape)

@@ -1,9 +1,10 @@
 """Opens an ONNX file, and takes its weights out of the graph."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 import onnx
@@ -57,6 +58,8 @@ def open_model(path: Path) -> Opened:
             f"{path}: expected an ONNX model, found one that is damaged or cut short. {CURE}"
         ) from error
     graph = model.graph
+    if problem := next(_malformations(model), None):
+        raise UnreadableError(f"{path}: expected an ONNX model, found one with {problem}. {CURE}")
     for each in [*model.opset_import, *stored.all_nodes(graph)]:
         each.domain = "" if each.domain == "ai.onnx" else each.domain
     unknown = (node for node in stored.all_nodes(graph) if node.domain or not onnx.defs.has(node.op_type))
@@ -84,6 +87,28 @@ def open_model(path: Path) -> Opened:
     result.metadata_props.extend(model.metadata_props)
     look_up_directly(result, {name: each.shape[0] for name, each in weights.items() if each.shape})
     return Opened(path, result, tuple(result.graph.input[: len(inputs)]), weights)
+
+
+def _malformations(message: Any) -> Iterator[str]:
+    """What protobuf lets through, and every later step takes for granted. It gives bytes for text that is not UTF-8."""
+    if isinstance(message, onnx.NodeProto):
+        needs_input = message.op_type == "Identity"
+        if not message.output or (needs_input and not message.input):
+            yield f"a {message.op_type!r} node that lacks its input or output"
+    if isinstance(message, onnx.AttributeProto) and (not message.type or message.ref_attr_name):
+        yield f"no value for the attribute {message.name!r}"
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in ("doc_string", "functions"):
+            continue
+        value = getattr(message, field.name)
+        is_single = isinstance(value, str | bytes) or hasattr(value, "DESCRIPTOR")
+        if is_single and not message.HasField(field.name):
+            continue
+        for each in [value] if is_single else value:
+            if isinstance(each, bytes):
+                yield f"{each[:40]!r}, which is not text, as a {field.name}"
+            elif not isinstance(each, str):
+                yield from _malformations(each)
 
 
 def _separate(graph: onnx.GraphProto, path: Path, is_own: bool) -> dict[str, Tensor]:
