@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import crossckpt
+from crossckpt.core.layers import Embedding
 from tests.check.runs import data_of, run_of, saved, with_slots, with_values
 from tests.support import FIXTURES, import_file
 
@@ -241,3 +242,14 @@ def test_an_exported_graph_is_checked_against_its_module(cli, state, tmp_path):
     assert ("value", "output") in listed(cli("validate", "a.pt", "m.crossckpt", "--arch", "other.py:Net", "--json"))
     torch.save(state | {"fc.bias": -state["fc.bias"]}, "b.pt")
     assert cli("validate", "m.crossckpt", "b.pt", "--arch", "net.py:Net", "--json").json["first_layer"] == "fc"
+
+
+def test_indices_must_lie_in_the_embedding_table():
+    source = FIXTURES / "djl/embedding/model-0000.params"
+    network = crossckpt.load(source).network
+    rows = next(node.layer.rows for node in network.nodes if isinstance(node.layer, Embedding))
+    with np.load(source.with_name("data.npz")) as data:
+        x = np.full_like(data["x"][:2], rows - 1)
+    assert crossckpt.validate(source, source, data={"x": x}).ok
+    with pytest.raises(crossckpt.MismatchError, match="outside its embedding table"):
+        crossckpt.validate(source, source, data={"x": x + 1})

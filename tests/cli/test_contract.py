@@ -128,3 +128,9 @@ def test_each_command_imports_only_what_it_needs(tmp_path):
     ]
     arch = f"{tmp_path / 'm.py'}:Model"
     assert "torch" in heavy_imports("convert", tmp_path / "m.pt", tmp_path / "d.crossckpt", "--arch", arch)
+
+
+def test_the_list_of_commands_cuts_no_sentence_short(cli):
+    listed = cli("--help").stdout.partition("Commands:")[2]
+    assert "resume-train" in listed
+    assert "..." not in listed

@@ -9,8 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from crossckpt.core.errors import MismatchError
-from crossckpt.core.layers import ApplyMask, Embedding, LastStep, Permute
-from crossckpt.core.layers.exported import Exported
+from crossckpt.core.layers import ApplyMask, LastStep, Permute
 from crossckpt.core.network import Input, Network, Output
 from crossckpt.core.shapes import Shape, known, show
 from crossckpt.core.tensor import Array
@@ -48,7 +47,7 @@ def made_up_inputs(network: Network, other: Network) -> dict[str, Array] | None:
         elif each.dtype == "float32":
             inputs[each.name] = random.standard_normal(shape).astype(np.float32)
         else:
-            inputs[each.name] = random.integers(_table_rows(each, network), size=shape)
+            inputs[each.name] = random.integers(network.index_limit(each.name) or 2, size=shape)
     return inputs
 
 
@@ -113,7 +112,8 @@ def arrangements(array: Array, shape: tuple[int, ...], *, even_if_equal: bool) -
 def fit_inputs(arrays: Mapping[str, Array], network: Network, title: str) -> None:
     for each in network.inputs:
         array = arrays[each.name]
-        if each.dtype != "float32" and not (array >= 0).all() & (array < _table_rows(each, network, 2**62)).all():
+        limit = network.index_limit(each.name) or 2**62
+        if each.dtype != "float32" and not (array >= 0).all() & (array < limit).all():
             raise MismatchError(f"{title}: input {each.name!r} has indices outside its embedding table.")
 
 
@@ -154,17 +154,3 @@ def _is_mask(target: Input, network: Network) -> bool:
         if takes_mask and node.inputs[1:] == (target.name,):
             return True
     return target.name.endswith("mask") and len(target.shape) == 1
-
-
-def _table_rows(target: Input, network: Network, unknown: int = 2) -> int:
-    """The size of the smallest table that this input's indices reach."""
-    carriers, limits = {target.name}, []
-    for node in (node for node in network.nodes if carriers.intersection(node.inputs)):
-        if isinstance(node.layer, Embedding):
-            limits.append(node.layer.rows)
-        elif isinstance(node.layer, Exported):
-            ports = zip(node.inputs, node.layer.inputs, strict=True)
-            limits += [port.limit for name, port in ports if name in carriers and port.limit]
-        else:
-            carriers.add(node.name)
-    return min(limits, default=unknown)

@@ -25,7 +25,10 @@ class _LazyCommands(Mapping[str, click.Command]):
         if name not in _COMMANDS:
             raise KeyError(name)
         own = name.replace("-", "_")
-        return cast(click.Command, getattr(importlib.import_module(f"{__name__}.{own}"), own))
+        command = cast(click.Command, getattr(importlib.import_module(f"{__name__}.{own}"), own))
+        # Unless it is set, click cuts the first sentence short in the list of commands.
+        command.short_help = command.get_short_help_str(limit=200)
+        return command
 
     def __iter__(self) -> Iterator[str]:
         return iter(_COMMANDS)

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from crossckpt.core.errors import MismatchError
-from crossckpt.core.layers import Layer, StopGradient, TensorSpec
+from crossckpt.core.layers import Embedding, Layer, StopGradient, TensorSpec
 from crossckpt.core.layers.exported import Exported, FurtherOutput, Port
 from crossckpt.core.record import Record, Size
 from crossckpt.core.shapes import Shape, ShapeError, agree
@@ -85,6 +85,21 @@ class Network(Record, frozen=True):
             each.layer.inputs[each.inputs.index(input_name)] for each in readers if isinstance(each.layer, Exported)
         )
         return next(ports, None)
+
+    def index_limit(self, input_name: str) -> int | None:
+        """The size of the smallest table that this input's indices reach, if they reach any."""
+        carriers, limits = {input_name}, []
+        for node in self.nodes:
+            if not carriers.intersection(node.inputs):
+                continue
+            if isinstance(node.layer, Embedding):
+                limits.append(node.layer.rows)
+            elif isinstance(node.layer, Exported):
+                ports = zip(node.inputs, node.layer.inputs, strict=True)
+                limits += [port.limit for name, port in ports if name in carriers and port.limit]
+            else:
+                carriers.add(node.name)
+        return min(limits, default=None)
 
     def graph_operands(self) -> set[str]:
         """The tensors that exported graphs read. Unlike a layer's, they may be integers or booleans."""

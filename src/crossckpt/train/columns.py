@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from crossckpt.core.errors import Mismatch, MismatchError
-from crossckpt.core.layers import Embedding, Flatten, Reshape
-from crossckpt.core.layers.exported import Exported
+from crossckpt.core.layers import Flatten, Reshape
 from crossckpt.core.network import Input, Network
 from crossckpt.core.normalizer import Normalizer, Scaling
 from crossckpt.core.objective import Objective
@@ -188,19 +187,8 @@ def _is_rearranged_to(found: _Row, sizes: _Row, target: Input, network: Network)
 
 
 def _index_span(target: Input, network: Network) -> range:
-    """The rows of the smallest embedding that this input's indices reach."""
-    carriers, limits = {target.name}, []
-    for node in network.nodes:
-        if not carriers.intersection(node.inputs):
-            continue
-        if isinstance(node.layer, Embedding):
-            limits.append(node.layer.rows)
-        elif isinstance(node.layer, Exported):
-            ports = zip(node.inputs, node.layer.inputs, strict=True)
-            limits += [port.limit for name, port in ports if name in carriers and port.limit]
-        else:
-            carriers.add(node.name)
-    return range(min(limits)) if limits else range(-(2**62), 2**62)
+    limit = network.index_limit(target.name)
+    return range(limit) if limit else range(-(2**62), 2**62)
 
 
 def _squeezed(shape: _Row) -> _Row:
