@@ -12,7 +12,7 @@ from crossckpt.core.shapes import Shape, ShapeError, position, show
 
 _FOR_ANY = ("weights", "class_axis")
 _BY_KIND = {
-    "cross_entropy": (*_FOR_ANY, "ignore_index", "label_smoothing"),
+    "cross_entropy": (*_FOR_ANY, "ignore_index", "label_smoothing", "divide_by"),
     "hinge": (*_FOR_ANY, "margin"),
     "squared_hinge": (*_FOR_ANY, "margin"),
     "cosine": ("class_axis",),

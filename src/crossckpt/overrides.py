@@ -76,7 +76,8 @@ def with_loss(checkpoint: Checkpoint, name: str) -> Checkpoint:
     if settings:
         shapes = network.shapes()
         losses = tuple(with_settings(each, settings, shapes[network.node_of(each.output).name]) for each in losses)
-    if checkpoint.origin.format == "pytorch" and template.kind == "cross_entropy":
+    is_divisor_given = any(each.strip().startswith("divide") for each in settings)
+    if checkpoint.origin.format == "pytorch" and template.kind == "cross_entropy" and not is_divisor_given:
         # PyTorch's mean is weighted too.
         losses = tuple(replace(each, divide_by="label_weights") if each.weights else each for each in losses)
     findings = []
@@ -148,6 +149,13 @@ def with_rate(checkpoint: Checkpoint, rate: float) -> Checkpoint:
     finding = Finding("approximated", "learning rate", f"--lr {rate:g} replaces the source's rates and schedules")
     groups = tuple(replace(group, schedule=schedule) for group in before.groups)
     return _changed(checkpoint, [finding], optimizer=replace(before, groups=groups))
+
+
+def with_batch_size(checkpoint: Checkpoint, rows: int | None) -> Checkpoint:
+    """Some targets store it, and some steps depend on it."""
+    if rows is not None and rows < 1:
+        raise UsageError(f"--batch-size: expected a positive number of rows, found {rows}.")
+    return _changed(checkpoint, [], run=replace(checkpoint.run, batch_size=rows)) if rows else checkpoint
 
 
 def with_clip_norm(checkpoint: Checkpoint, limit: float) -> Checkpoint:

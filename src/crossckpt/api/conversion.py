@@ -10,6 +10,7 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UsageError
 from crossckpt.formats.bundle.kept_weights import Weights, with_weights
 from crossckpt.loading import PathLike, SourceOptions, load_with_format
+from crossckpt.overrides import with_batch_size
 from crossckpt.saving import SaveResult, save_after
 
 
@@ -26,13 +27,14 @@ def convert(
     *,
     target_format: str | None = None,
     weights: Weights | None = None,
+    batch_size: int | None = None,
     strict: bool = False,
     force: bool = False,
     **options: Unpack[SourceOptions],
 ) -> ConvertResult:
     """Read one format and write another. With `strict`, anything short of exact raises UnsupportedError."""
     checkpoint, source_format = load_with_format(source, options)
-    checkpoint = with_weights(checkpoint, weights) if weights else checkpoint
+    checkpoint = with_batch_size(with_weights(checkpoint, weights) if weights else checkpoint, batch_size)
     return save_converted(checkpoint, source, source_format, destination, target_format, strict=strict, force=force)
 
 

@@ -7,6 +7,7 @@ from typing_extensions import Unpack
 from crossckpt.api.conversion import ConvertResult, save_converted
 from crossckpt.editing.editor import Editor
 from crossckpt.loading import PathLike, SourceOptions, load_with_format
+from crossckpt.overrides import with_batch_size
 
 
 def edit(
@@ -23,6 +24,7 @@ def edit(
     weight_decay: float | None = None,
     dropout: float | None = None,
     seed: int | None = None,
+    batch_size: int | None = None,
     target_format: str | None = None,
     strict: bool = False,
     force: bool = False,
@@ -33,7 +35,7 @@ def edit(
     `Editor` does the rest.
     """
     checkpoint, source_format = load_with_format(source, {**options, "loss": None, "lr": None, "optimizer": None})
-    editor = Editor(checkpoint)
+    editor = Editor(with_batch_size(checkpoint, batch_size))
     if plan:
         editor.apply_plan(plan)
     editor.freeze_through(*_names(freeze_through)).freeze(*_names(freeze))

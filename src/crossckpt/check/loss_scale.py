@@ -28,6 +28,8 @@ def loss_ratio(
         # One side has lost its class weights, which is a difference of its own and not one of scale.
         left, right = (replace(each, weights=None) if relative_weights(each) else each for each in (left, right))
     shapes = _shape(a.network, left, sizes), _shape(b.network, right, None)
+    if len({element_count(shape) for shape in shapes} - {None}) > 1:
+        return 1.0  # Another class count is a mismatch of its own.
     # A size that neither side fixes counts as 1.
     elements = element_count(shapes[0]) or element_count(shapes[1]) or math.prod(filter(None, shapes[0]))
     rows = rows or a.run.batch_size or b.run.batch_size or 1

@@ -1,7 +1,7 @@
 """Loads the checkpoints, and decides which of them each flag is meant for."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -22,13 +22,17 @@ _ROUTED = ("source_format", "arch", "input_shape", "loss", "optimizer", "lr", "r
 
 @dataclass(frozen=True)
 class Side:
-    """label: "A" or "B". module: the user's `file.py:callable`, if that is where its network comes from."""
+    """label: "A" or "B". module: the user's `file.py:callable`, if that is where its network comes from.
+
+    flags: those that were needed to read it, as a command line has them.
+    """
 
     label: str
     title: str
     format: str
     checkpoint: Checkpoint
     module: str | None = None
+    flags: tuple[str, ...] = ()
 
     @property
     def network(self) -> Network:
@@ -64,7 +68,8 @@ class _Request:
             return Side(self.label, "a checkpoint in memory", "bundle", self.source)
         checkpoint, name = load_with_format(self.source, cast(SourceOptions, options), must_rename=False)
         spec = options.get("arch")
-        return Side(self.label, str(self.source), name, checkpoint, spec if spec and _is_module(spec) else None)
+        module = spec if spec and _is_module(spec) else None
+        return Side(self.label, str(self.source), name, checkpoint, module, tuple(_as_flags(options)))
 
     @property
     def plain(self) -> Side | None:
@@ -84,6 +89,17 @@ class _Request:
             with contextlib.suppress(CrossckptError, OSError):
                 return formats.of_source(formats.locate(Path(self.source))).name
         return None
+
+
+def _as_flags(options: dict[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        flag = "--from" if key == "source_format" else f"--{key.replace('_', '-')}"
+        if isinstance(value, Mapping):
+            value = [f"{old}={new}" for old, new in value.items()]
+        if not isinstance(value, list | tuple):
+            value = [value]
+        for each in value if key == "rename" else [",".join(map(str, value))]:
+            yield from (flag, str(each))
 
 
 def load_sides(

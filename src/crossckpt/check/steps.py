@@ -61,7 +61,7 @@ def plan_rehearsal(sides: list[Side], data: NamedArrays, steps: int, batch_size:
     assert first.network and first.objective
     size = batch_size or next(filter(None, (side.checkpoint.run.batch_size for side in sides)), DEFAULT_BATCH_SIZE)
     dataset = Dataset(
-        fitted_table(data, first.network, first.objective), first.network, first.objective, first.normalizer
+        fitted_table(data, first.network, first.objective, first.run), first.network, first.objective, first.normalizer
     )
     dtypes = {each.name: each.dtype for each in first.network.inputs}
     arrays = {

@@ -20,6 +20,7 @@ from crossckpt.check.units import Part
 from crossckpt.check.weights import Match
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.optimizer import Group, Momentum, Sgd
+from crossckpt.core.plain_training import USUAL_BATCH_SIZE
 from crossckpt.core.tensor import Array
 
 # How a slot grows with the gradient's scale. The momentum of RMSProp holds a ratio of two such.
@@ -102,7 +103,7 @@ class Scaled:
 
 
 def scaled_sides(a: Side, b: Side) -> tuple[Scaled, Scaled]:
-    rows = a.checkpoint.run.batch_size or b.checkpoint.run.batch_size or 1
+    rows = a.checkpoint.run.batch_size or b.checkpoint.run.batch_size or USUAL_BATCH_SIZE
     scales = [
         (optimizer.gradient_scale * (rows if optimizer.works_on_sums else 1) or 1.0) if optimizer else 1.0
         for optimizer in (a.checkpoint.optimizer, b.checkpoint.optimizer)

@@ -113,7 +113,8 @@ def _diagnose_width(match: Match, matches: list[Match], b: Side, ledger: Ledger)
     misfits = {each.layer for each in matches if each.a.tensor.shape != each.b.tensor.shape}
     is_head = misfits == {match.layer} or match.layer == matches[-1].layer
     what = "class count, or number of outputs" if is_head else "width"
-    edit = f"crossckpt edit {shlex.quote(b.title)} resized.crossckpt"
+    flags = [*b.flags, *(() if b.checkpoint.network else ("--arch", "NETWORK"))]
+    edit = shlex.join(["crossckpt", "edit", b.title, "resized.crossckpt", *flags])
     setting = shlex.quote(f"{match.b.name.rpartition('.')[0]}={wanted[0]}")
     fix = f"Use the network that B was trained in, or start that layer afresh: {edit} --set-width {setting}"
     ledger.diagnose(match.layer, f"B has another {what}: {found[0]}, where A has {wanted[0]}", fix)

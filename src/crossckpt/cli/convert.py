@@ -16,6 +16,7 @@ from crossckpt.formats.djl.folders import split_name
 @click.argument("source", metavar="SRC", type=options.PATH)
 @click.argument("destination", metavar="DST", type=options.PATH)
 @options.target_format
+@options.batch_size
 @click.option(
     "--weights",
     type=click.Choice(["live", "average", "best"]),

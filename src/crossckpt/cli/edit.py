@@ -41,6 +41,7 @@ def _widths(context: click.Context, parameter: click.Parameter, texts: tuple[str
 @click.option("--seed", type=int, help="For the new weights, and for training.")
 @click.option("--plan", metavar="P.yaml", type=options.PATH, help="Steps to take before those of the flags.")
 @options.target_format
+@options.batch_size
 @click.option("--strict", is_flag=True, help="Fail if there is any finding.")
 @options.force
 @options.source_options

@@ -27,16 +27,22 @@ def _if_given(context: click.Context, parameter: click.Parameter, values: tuple[
 
 
 _SOURCE_OPTIONS = [
-    click.option("--from", "source_format", metavar="FORMAT", help="The source's format. Default: by its content."),
+    click.option(
+        "--from", "source_format", metavar="FORMAT[@RELEASE]", help="The source's format. Default: by its content."
+    ),
     click.option(
         "--arch",
         metavar="ARCH",
         help="The network, for a source that has none: mlp:2,10,1, a .yaml, an nntrainer .ini, a text file with "
-        "DJL's printed block, file.py:callable, or another checkpoint.",
+        "DJL's printed block, file.py:callable, hf:FOLDER, or another checkpoint.",
     ),
     click.option("--input-shape", metavar="1,28,28", callback=_shape, help="The shape of one input row."),
-    click.option("--loss", metavar="NAME", help="mse, mae, cross-entropy, binary-cross-entropy, l2 (DJL), ..."),
-    click.option("--optimizer", metavar="NAME", help="sgd, momentum, nesterov, adam, adamw, rmsprop, ..."),
+    click.option(
+        "--loss",
+        metavar="NAME",
+        help="mse, cross-entropy, binary-cross-entropy, ..., as the source framework defines them.",
+    ),
+    click.option("--optimizer", metavar="NAME", help="sgd, adam, ..."),
     click.option("--lr", type=float, help="A fixed learning rate."),
     click.option(
         "--rename",
@@ -79,11 +85,16 @@ _TABLE_OPTIONS = [
     click.option(
         "--ignore-column", metavar="COLUMN", multiple=True, callback=_if_given, help="Not an input. Repeatable."
     ),
-    click.option("--classes", metavar="A,B,C", help="The class names, in the model's order. Default: alphabetical."),
+    click.option(
+        "--classes", metavar="A,B,C", help="The class names, in the model's order. Default: the run's, or alphabetical."
+    ),
     click.option("--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark. Default: by content."),
 ]
 
 target_format = click.option("--to", "target_format", metavar="FORMAT", help="The target's format. Default: by suffix.")
+batch_size = click.option(
+    "--batch-size", type=int, metavar="N", help="The rows of a batch, for a target that stores them or steps by them."
+)
 force = click.option("--force", is_flag=True, help="Replace an existing destination.")
 
 

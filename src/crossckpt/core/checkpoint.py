@@ -56,6 +56,7 @@ class Run(Record, frozen=True):
         short step too (Lightning); "sum" adds them; "pooled" gives the loss of one batch with all their rows.
         "pooled_unshifted" does so too, but the divisor of a loss that `predicts_next` also counts each row's first
         label, even in a step of one batch. The Hugging Face Trainer uses all but "fixed", depending on the model.
+    classes, columns: the class names in the model's order, and the input columns, of the table last trained on.
     """
 
     seed: Count | None = None
@@ -64,6 +65,8 @@ class Run(Record, frozen=True):
     accumulate: Size = 1
     weighting: Weighting = "mean"
     ranks: Size = 1
+    classes: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -29,10 +29,6 @@ def on_mean_gradients(checkpoint: Checkpoint, target: str) -> tuple[Checkpoint, 
     if objective and objective.segment_length:
         detail = f"{target} takes one step for a whole sequence, not for every {objective.segment_length} time steps"
         findings.append(Finding("approximated", "truncated BPTT", detail))
-    run = checkpoint.run
-    if optimizer and run.accumulate * run.ranks > 1:
-        detail = f"the source takes one step for {run.accumulate * run.ranks} batches, so give {target} all their rows"
-        findings.append(Finding("interface", "batch size", detail))
     if checkpoint.recipe != Recipe():
         detail = f"{target} has no place for crossckpt's own regularizers, averages and callbacks; a bundle keeps them"
         findings.append(Finding("dropped", "recipe", detail))
@@ -46,7 +42,7 @@ def on_mean_gradients(checkpoint: Checkpoint, target: str) -> tuple[Checkpoint, 
         if checkpoint.run.batch_size:
             findings.append(Finding("interface", "batch size", detail))
         else:
-            findings.append(Finding("assumed", "batch size", f"{detail}; resume-train --batch-size records another"))
+            findings.append(Finding("assumed", "batch size", f"{detail}; --batch-size sets it"))
     summed = rows if optimizer.works_on_sums else 1
     slots = {name: dict(own) for name, own in checkpoint.slots.items()}
     for name, group in optimizer.group_by_parameter().items():

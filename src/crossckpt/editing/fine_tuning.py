@@ -19,6 +19,9 @@ def fine_tuned(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     if not (settings.optimizer or settings.lr is not None or regularizes) or not checkpoint.trainable:
         return checkpoint
     optimizer, trained = checkpoint.optimizer, set(checkpoint.trainable)
+    if optimizer and settings.lr is not None and not (settings.optimizer or regularizes):
+        # The groups stay whole, so that the user's own optimizer still loads the state.
+        return dataclasses.replace(overrides.with_rate(checkpoint, settings.lr), findings=checkpoint.findings)
     resting = _only(optimizer.groups, checkpoint.frozen) if optimizer else ()
     part = dataclasses.replace(
         checkpoint,

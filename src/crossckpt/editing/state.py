@@ -36,6 +36,7 @@ def filled(draft: Draft, structure: Structure) -> Checkpoint:
     }
     if lost := [name for name in source.normalizer if name not in same_ends]:
         findings.append(Finding("dropped", "normalizer", f"{', '.join(lost)} changed, so its scaling is left out"))
+    keeps_outputs = all(each.name in same_ends and each.node not in structure.fresh for each in network.outputs)
     edited = dataclasses.replace(
         source,
         network=network,
@@ -47,6 +48,7 @@ def filled(draft: Draft, structure: Structure) -> Checkpoint:
         slots={name: slots for name, slots in source.slots.items() if name in kept},
         objective=None,
         normalizer={name: scaling for name, scaling in source.normalizer.items() if name in same_ends},
+        run=source.run if keeps_outputs else replace(source.run, classes=()),
         recipe=Recipe(),
         progress=Progress(),
         kept={},

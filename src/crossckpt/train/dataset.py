@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
-from crossckpt.core.checkpoint import Checkpoint
+from crossckpt.core.checkpoint import Checkpoint, Run
 from crossckpt.core.errors import MismatchError, UnsupportedError
 from crossckpt.core.findings import Finding
 from crossckpt.core.network import Network
@@ -27,6 +28,10 @@ from crossckpt.train.sources import NamedArrays
 
 _VALUES_AT_ONCE = 2**22
 _CACHED_FORMS = 64
+_SOFT_LABELS = (
+    "it is divided by the labels' class weights, as PyTorch does for class indices. These labels are probabilities, "
+    "which PyTorch counts instead: add divide_by=labels to --loss"
+)
 
 
 class Dataset:
@@ -85,6 +90,11 @@ class Dataset:
                 digest.update(raw_bytes(np.ascontiguousarray(piece, np.float32)))
         return digest.hexdigest()
 
+    def has_soft_labels(self, output: str) -> bool:
+        """Whether some label is neither a class index nor a one-hot row."""
+        dense = (array for column, array in self._columns if column.name == output and column.span is None)
+        return any(((piece != 0) & (piece != 1)).any() for array in dense for _, piece in _pieces(array))
+
     def batch(self, rows: Array | slice) -> dict[str, Array]:
         """Normalized inputs, labels, masks and domains."""
         if isinstance(rows, slice) or not self._can_take:
@@ -103,11 +113,21 @@ class Fitter:
         assert checkpoint.network and checkpoint.objective
         self.network, self.objective, self._normalizer = checkpoint.network, checkpoint.objective, checkpoint.normalizer
         self._report, self._forms = report, dict[object, list[Column]]()
+        self._names = Run(classes=checkpoint.run.classes, columns=checkpoint.run.columns)
 
     def dataset(self, data: NamedArrays) -> Dataset:
-        data = fitted_table(data, self.network, self.objective)
+        data = fitted_table(data, self.network, self.objective, self._names)
         self._report(data.findings)
-        return Dataset(data, self.network, self.objective, self._normalizer, self._forms)
+        dataset = Dataset(data, self.network, self.objective, self._normalizer, self._forms)
+        if data.classes or data.columns:
+            self._names = Run(classes=data.classes or self._names.classes, columns=data.columns or self._names.columns)
+        for loss in self.objective.losses:
+            if loss.weights and loss.divide_by == "label_weights" and dataset.has_soft_labels(loss.output):
+                self._report([Finding("assumed", "loss", _SOFT_LABELS)])
+        return dataset
+
+    def remembered_in(self, run: Run) -> Run:
+        return replace(run, classes=self._names.classes, columns=self._names.columns)
 
 
 def _require_agreeing_masks(arrays: Mapping[str, Array], columns: list[Column], network: Network) -> None:

@@ -66,6 +66,7 @@ class Session:
             kept |= {f"best/{name}": tensor for name, tensor in self._judge.weights.items()}
             progress = self._judge.stored(progress)
         present = dataclasses.replace(present, kept=kept, progress=progress, findings=tuple(self.findings))
+        run = self.fitter.remembered_in(run)
         return dataclasses.replace(present, run=run, iteration=self.iteration, epoch=self.epoch)
 
     def require_judgeable(self, validation: HeldOut | None) -> None:

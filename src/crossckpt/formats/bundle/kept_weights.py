@@ -67,6 +67,9 @@ def _without_recipe(checkpoint: Checkpoint) -> tuple[Checkpoint, tuple[Finding, 
     if run.accumulate > 1:
         detail = f"a step takes {run.accumulate} batches, which the target's training loop has to do too"
         findings.append(Finding("interface", "gradient accumulation", detail))
+    if run.ranks > 1:
+        detail = f"a step takes a batch from each of {run.ranks} processes, so a single one needs all their rows"
+        findings.append(Finding("interface", "batch size", detail))
     if recipe == Recipe() and not checkpoint.kept:
         return checkpoint, tuple(findings)
     run = replace(run, position=run.position and replace(run.position, segments=0))

@@ -1,5 +1,6 @@
 """What every kind of data file is read into."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,11 +13,19 @@ class NamedArrays:
     """`title` is what an error calls the data.
 
     is_table: each row of `x` is flat because the file could not say more.
-    sorted_classes: the class names that `y` counts through, where nobody gave their order.
+    classes: the class names that `y` counts through. They are `sorted` where nobody gave their order.
+    columns: what a table's header calls the columns of `x`.
     """
 
     title: str
     arrays: Mapping[str, Array]
     findings: tuple[Finding, ...] = ()
     is_table: bool = False
-    sorted_classes: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    sorted: bool = False
+    columns: tuple[str, ...] = ()
+
+
+def class_key(name: str) -> str:
+    """Equal for the spellings of one class."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

@@ -1,9 +1,8 @@
 """A CSV or TSV file as `x` and `y`. What could be read in two ways is refused, with the flag that settles it."""
 
 import array
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from crossckpt.core.errors import UnreadableError, UsageError
 from crossckpt.core.findings import Finding
 from crossckpt.core.tensor import Array
 from crossckpt.train.data_files.columns import Columns, find_columns
-from crossckpt.train.data_files.named import NamedArrays
+from crossckpt.train.data_files.named import NamedArrays, class_key
 from crossckpt.train.data_files.numbers import Mark, is_number, number, numbers
 from crossckpt.train.data_files.rows import Row, TextTable
 
@@ -53,11 +52,13 @@ def read_table(
         label_rows.append((row.line, [row.cells[index] for index in columns.labels]))
     x = np.frombuffer(inputs, np.float64).reshape(len(label_rows), -1)
     y, names = _labels(cells, label_rows, classes)
+    header = tuple(columns.header[index] for index in columns.inputs if index < len(columns.header))
+    data = NamedArrays(str(path), {"x": x, "y": y}, is_table=True, classes=names, columns=header)
     if not names or classes:
-        return NamedArrays(str(path), {"x": x, "y": y}, is_table=True)
+        return data
     order = ", ".join(f"{index} is {name!r}" for index, name in enumerate(names[:10])) + ", ..." * (len(names) > 10)
     finding = Finding("assumed", "classes", f"they are numbered in alphabetical order: {order} (--classes sets it)")
-    return NamedArrays(str(path), {"x": x, "y": y}, (finding,), is_table=True, sorted_classes=names)
+    return replace(data, findings=(finding,), sorted=True)
 
 
 def _require_width(table: TextTable, columns: Columns, row: Row) -> None:
@@ -114,7 +115,7 @@ def _labels(
 
     def key(name: str) -> str | float:
         value = number(name, cells.mark)
-        return " ".join(unicodedata.normalize("NFKC", name).casefold().split()) if value is None else value
+        return class_key(name) if value is None else value
 
     found = {key(own[0]): own[0] for _, own in reversed(label_rows) if own[0].lower() not in _MISSING}
     names = tuple(classes or sorted(found.values(), key=str.casefold))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.optimizer import ClipNorm, ClipValue, Group, Optimizer, Regularization, Sgd
+from crossckpt.core.plain_training import USUAL_BATCH_SIZE
 from crossckpt.core.schedules import Constant
 from crossckpt.formats.dl4j.writing import java
 from crossckpt.formats.dl4j.writing.draft import Binding, Notes, Vertex
@@ -34,13 +35,16 @@ class Training:
         )
         self._groups = self._optimizer.group_by_parameter()
         self._clips = {name: clip for clip in self._optimizer.clipping for name in clip.parameters}
-        self._rows = checkpoint.run.batch_size or 1
+        self._rows = checkpoint.run.batch_size or USUAL_BATCH_SIZE
         by_rows = self._optimizer.works_on_sums or any(
             each.regularization.decay_divided_by_rows for each in self._optimizer.groups
         )
         if by_rows:
             detail = f"the source's step depends on the batch size, and DL4J's matches it for batches of {self._rows}"
-            notes.add("approximated" if checkpoint.run.batch_size else "assumed", "optimizer", detail)
+            if checkpoint.run.batch_size:
+                notes.add("approximated", "optimizer", detail)
+            else:
+                notes.add("assumed", "optimizer", f"{detail}; --batch-size sets it")
         self._summed_rows = self._rows if self._optimizer.works_on_sums else 1
         self._gradient_factor = loss_factor * self._optimizer.gradient_scale * self._summed_rows
         self._room = room_for(len({name.rpartition(".")[0] for name in self._trainable}))
