@@ -72,6 +72,7 @@ def missing(index: int = 0) -> list[str]:
     lacks = []
     if absent := [name for name in LIBRARIES if library(name) is None]:
         lacks.append(f"These libraries are missing: {', '.join(absent)}. Install crossckpt[cuda].")
+    # Without this check, the provider would kill the process.
     if library(DRIVER) is None:
         lacks.append(f"There is no NVIDIA driver ({DRIVER}). Install one, or start the container with --gpus.")
     if lacks:

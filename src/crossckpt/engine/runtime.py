@@ -1,5 +1,7 @@
 """The calls into onnxruntime."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import functools
@@ -8,13 +10,14 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from crossckpt.core.errors import MachineError, MismatchError, UnsupportedError
 from crossckpt.core.tensor import Array
 from crossckpt.engine.hardware import CPU, Hardware, asked_threads
+
+if TYPE_CHECKING:
+    import onnx
 
 # A failure is raised anyway, so the log would only repeat it.
 _FATAL_ONLY = 4
@@ -46,6 +49,8 @@ def runnable(
     forward: onnx.ModelProto, detached: Mapping[str, str], minimized: str, differentiated: Collection[str]
 ) -> onnx.ModelProto:
     """The forward graph, with the gradients of these of its inputs as further outputs. `detached` is its builder's."""
+    import onnx  # Slow, and `run_once` does without it.
+
     model = _with_backward_pass(forward, minimized, differentiated) if differentiated else copy.copy(forward)
     graph = model.graph
     real_inputs = [each for each in graph.input if each.name not in detached]
@@ -58,6 +63,8 @@ def runnable(
 
 
 def _with_backward_pass(forward: onnx.ModelProto, minimized: str, values: Collection[str]) -> onnx.ModelProto:
+    import onnx
+
     # The gradient of a pool kills the process if its input's shape is not written in the graph.
     with_shapes = onnx.shape_inference.infer_shapes(forward, strict_mode=True, data_prop=True)
     try:
