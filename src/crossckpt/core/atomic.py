@@ -7,6 +7,7 @@ in use, so a later run can tell what a killed one left behind from what a live o
 import contextlib
 import ctypes
 import errno
+import filecmp
 import glob
 import os
 import shutil
@@ -19,21 +20,29 @@ from pathlib import Path
 from typing import BinaryIO
 
 from crossckpt.core.errors import MachineError, UsageError
+from crossckpt.core.writeback import written_back
 
 _SCRATCH_MARK = ".crossckpt-partial-"
 _ASIDE_SUFFIX = ".crossckpt-previous"
 _RENAMING_MARK = ".crossckpt-renaming"
+_TELLING_BYTES = 1 << 20
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
 @dataclass(frozen=True)
 class Companion:
-    """A small file beside the main one. `is_generated` tells from a file's bytes whether crossckpt made it."""
+    """A file beside the main one: its bytes or, for a large one, what writes them.
+
+    is_generated: tells from a file's bytes, or from the first of a large one's, whether crossckpt made it.
+    """
 
     path: Path
-    content: bytes
+    content: bytes | Callable[[BinaryIO], object]
     is_generated: Callable[[bytes], bool]
+
+    def fill(self, stream: BinaryIO) -> object:
+        return stream.write(self.content) if isinstance(self.content, bytes) else self.content(stream)
 
 
 @dataclass(frozen=True)
@@ -56,15 +65,16 @@ class FileOutput:
     def write(self, *, force: bool) -> list[Path]:
         self.check(force=force)
         with _scratch_beside(self.path) as scratch:
-            for companion in self.companions:
-                (scratch / companion.path.name).write_bytes(companion.content)
-            with (scratch / self.path.name).open("wb") as stream:
-                self.fill(stream)
+            files: list[Companion | FileOutput] = [*self.companions, self]
+            with written_back(scratch):
+                for file in files:
+                    with (scratch / file.path.name).open("wb") as stream:
+                        file.fill(stream)
             _flush_tree(scratch)
             with _locked(self.path.parent, wait=True):
                 _require_free(self.path, force=force)
                 # Only now is it known which differ, since another writer may have finished meanwhile.
-                changed = [companion.path for companion in self.companions if _needs_writing(companion, force)]
+                changed = [each.path for each in self.companions if _needs_writing(each, force, scratch)]
                 if changed:
                     (scratch / _RENAMING_MARK).touch()
                 for target in [*changed, self.path]:
@@ -95,7 +105,8 @@ class FolderOutput:
         with _scratch_beside(path) as scratch:
             staged = scratch / path.name
             staged.mkdir()
-            self.fill(staged)
+            with written_back(staged):
+                self.fill(staged)
             _flush_tree(staged)
             names = sorted(each.name for each in staged.iterdir())
             with _locked(path.parent, wait=True):
@@ -138,11 +149,18 @@ def _require_writable(path: Path) -> None:
         )
 
 
-def _needs_writing(companion: Companion, force: bool) -> bool:
+def _needs_writing(companion: Companion, force: bool, scratch: Path | None = None) -> bool:
+    """Whether a large one differs is known only once it has been written in `scratch`."""
     if not os.path.lexists(companion.path):
         return True
-    present = companion.path.read_bytes() if companion.path.is_file() else b""
+    present, is_small = b"", isinstance(companion.content, bytes)
+    if companion.path.is_file():
+        with companion.path.open("rb") as stream:
+            present = stream.read(-1 if is_small else _TELLING_BYTES)
     if present == companion.content:
+        return False
+    may_be_equal = not is_small and companion.is_generated(present)
+    if may_be_equal and (scratch is None or filecmp.cmp(scratch / companion.path.name, companion.path, shallow=False)):
         return False
     if not companion.is_generated(present):
         raise UsageError(

@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crossckpt
-from crossckpt.formats.dl4j import archive
 from tests.builders import values
 from tests.formats.dl4j.cases import FOLDER, configuration, rewritten
 from tests.support import onnx_outputs
@@ -38,7 +37,7 @@ def test_a_zip_is_recognised_under_any_name_and_inside_a_folder(tmp_path):
 
 def test_a_large_entry_goes_through_a_temporary_file(monkeypatch):
     expected = values(crossckpt.load(GRAPH))
-    monkeypatch.setattr(archive, "_LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr("crossckpt.core.spool.LARGEST_IN_MEMORY", 0)
     np.testing.assert_equal(values(crossckpt.load(GRAPH)), expected)
 
 

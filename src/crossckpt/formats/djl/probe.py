@@ -10,6 +10,7 @@ from crossckpt.core.errors import MismatchError
 from crossckpt.core.findings import Finding
 from crossckpt.core.layers import Concat, Elementwise, Embedding, Layer
 from crossckpt.core.network import Input, Network
+from crossckpt.core.spool import all_at_once
 from crossckpt.core.tensor import Array, Tensor
 from crossckpt.formats.djl.sidecar import Sidecar, damaged
 
@@ -20,21 +21,36 @@ _ROWS = 2
 
 
 def outputs_of(network: Network, tensors: Mapping[str, Tensor], inputs: Sequence[Array]) -> list[Array]:
-    from crossckpt.engine.runtime import run_once  # These import onnx.
+    from crossckpt.engine.runtime import run_once  # These are slow to import.
     from crossckpt.graph.inference import inference_model
+    from crossckpt.graph.protos import make_tensor_value_info
 
     specs = network.tensor_specs()
-    checkpoint = Checkpoint(tensors={name: tensors[name] for name in specs}, origin=Origin("djl"))
-    model = inference_model(
-        checkpoint, network, lambda name, target: setattr(target, "raw_data", tensors[name].numpy().tobytes())
+    checkpoint = Checkpoint(tensors={name: _in_single_precision(tensors[name]) for name in specs}, origin=Origin("djl"))
+    values: dict[str, str] = {}
+    model = inference_model(checkpoint, network, lambda name, initializer: values.update({name: initializer.name}))
+    # The weights go in as inputs, which onnxruntime reads where they lie. It would copy initializers several times.
+    graph = model.graph
+    graph.input.extend(make_tensor_value_info(each.name, each.data_type, each.dims) for each in graph.initializer)
+    del graph.initializer[:]
+    feeds = all_at_once({value: checkpoint.tensors[name] for name, value in values.items()})
+    feeds |= {each.name: x.astype(each.dtype) for each, x in zip(network.inputs, inputs, strict=True)}
+    return run_once(model, feeds)
+
+
+def _in_single_precision(tensor: Tensor) -> Tensor:
+    """The graph would cast it anyway, and onnxruntime takes no bfloat16 from NumPy."""
+    return (
+        Tensor(tensor.shape, "float32", lambda: tensor.numpy().astype(np.float32, copy=False))
+        if tensor.is_float
+        else tensor
     )
-    return run_once(model, {each.name: x.astype(each.dtype) for each, x in zip(network.inputs, inputs, strict=True)})
 
 
 def probe_findings(sidecar: Sidecar, network: Network, tensors: Mapping[str, Tensor]) -> list[Finding]:
     """Raises MismatchError if the network does not give the recorded outputs."""
     probe = sidecar.contents.probe
-    if probe is None or len(probe.inputs) != len(network.inputs) or not fits_in_one_graph(tensors):
+    if probe is None or len(probe.inputs) != len(network.inputs):
         return []
     inputs = [sidecar.tensor(name).numpy() for name in probe.inputs]
     try:
@@ -82,12 +98,6 @@ def _is_merge(layer: Layer) -> bool:
     return isinstance(layer, Concat | Elementwise)
 
 
-def fits_in_one_graph(tensors: Mapping[str, Tensor]) -> bool:
-    """An ONNX model with its weights inside has to stay under 2 GB."""
-    return sum(tensor.nbytes for tensor in tensors.values()) < 2**30
-
-
-@np.errstate(all="ignore")
 def _relative_error(found: Array, expected: Array) -> float:
     finite = np.isfinite(expected)
     if found.shape != expected.shape or not np.isfinite(found[finite]).all():

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -47,12 +48,9 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     params = parse_or_point_back(file)
     findings = _file_findings(path, file, params)
     sidecar = read_sidecar(sidecar_of(file)) if sidecar_of(file).exists() else None
-    if sidecar and not sidecar.belongs_to(params.buffer):
-        findings.append(_stale(sidecar.path, file, "the network and the optimizer's state"))
-        sidecar = None
-    if sidecar:
-        checkpoint = _with_sidecar(params, sidecar)
-    else:
+    checkpoint = _unless_stale(params, sidecar) if sidecar else None
+    if checkpoint is None:
+        findings += [_stale(sidecar.path, file, "the network and the optimizer's state")] if sidecar else []
         checkpoint = _tensors_only(params, tensor_names(params.blocks))
         if not hints.arch:
             checkpoint = _with_yaml(checkpoint, params, file, findings)
@@ -85,6 +83,19 @@ def _with_origin(checkpoint: Checkpoint, params: ParamsFile, names: list[str], *
     advice = "" if checkpoint.network else arch_advice(dialect)
     origin = replace(checkpoint.origin, settings=dialect.settings(), arch_advice=advice)
     return dataclasses.replace(checkpoint, origin=origin)
+
+
+def _unless_stale(params: ParamsFile, sidecar: Sidecar) -> Checkpoint | None:
+    """The file is hashed while its run is put together and probed, since each takes about as long as the other."""
+    with ThreadPoolExecutor(1) as pool:
+        belongs = pool.submit(sidecar.belongs_to, params.buffer)
+        try:
+            checkpoint = _with_sidecar(params, sidecar)
+        except Exception:
+            if belongs.result():
+                raise
+            return None
+        return checkpoint if belongs.result() else None
 
 
 def _with_sidecar(params: ParamsFile, sidecar: Sidecar) -> Checkpoint:

@@ -1,7 +1,6 @@
 """The sidecar: a safetensors file whose metadata describes the run. docs/djl-sidecar.md specifies it."""
 
 import hashlib
-import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -164,11 +163,9 @@ def read_sidecar(path: Path) -> Sidecar:
         raise damaged(path, f"its description is not valid ({error})") from error
 
 
-def encode_sidecar(contents: Contents, tensors: Mapping[str, Tensor]) -> bytes:
+def place_sidecar(contents: Contents, tensors: Mapping[str, Tensor]) -> safetensors.Placement:
     metadata = {"format": FORMAT, "version": VERSION, "description": msgspec.json.encode(contents).decode()}
-    stream = io.BytesIO()
-    safetensors.Placement(tensors, metadata).write(stream)
-    return stream.getvalue()
+    return safetensors.Placement(tensors, metadata)
 
 
 def is_sidecar(content: bytes) -> bool:

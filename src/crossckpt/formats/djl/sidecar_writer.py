@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from crossckpt.containers.safetensors import Placement
 from crossckpt.core.checkpoint import Checkpoint, Origin
 from crossckpt.core.description import describe
 from crossckpt.core.names import UniqueNames
@@ -12,7 +13,7 @@ from crossckpt.formats.djl.definite_shapes import definite_shapes
 from crossckpt.formats.djl.java_blocks import Inexpressible
 from crossckpt.formats.djl.native import Native
 from crossckpt.formats.djl.optimizer_writer import WrittenOptimizer
-from crossckpt.formats.djl.probe import fits_in_one_graph, made_up_inputs, outputs_of
+from crossckpt.formats.djl.probe import made_up_inputs, outputs_of
 from crossckpt.formats.djl.records import Dialect
 from crossckpt.formats.djl.sidecar import (
     Contents,
@@ -20,7 +21,7 @@ from crossckpt.formats.djl.sidecar import (
     Parameter,
     Probe,
     SavedOptimizer,
-    encode_sidecar,
+    place_sidecar,
 )
 from crossckpt.formats.djl.stored import as_stored
 
@@ -38,14 +39,14 @@ class _Store:
         return self.names[tensor]
 
 
-def write_sidecar(
+def plan_sidecar(
     checkpoint: Checkpoint,
     native: Native,
     dialect: Dialect,
     config: Config,
     stored: Mapping[str, Tensor],
     checksum: str,
-) -> bytes:
+) -> Placement:
     """`stored` has the tensors as the .params holds them."""
     store = _Store()
     contents = Contents(
@@ -58,7 +59,7 @@ def write_sidecar(
         probe=_probe(native, dialect, store),
         crossckpt=_original(checkpoint, stored, dialect, store),
     )
-    return encode_sidecar(contents, {name: tensor for tensor, name in store.names.items()})
+    return place_sidecar(contents, {name: tensor for tensor, name in store.names.items()})
 
 
 def _parameters(names: Sequence[str], trainable: set[str]) -> list[Parameter]:
@@ -89,7 +90,7 @@ def _saved_optimizer(written: WrittenOptimizer, stored: Mapping[str, Tensor], st
 def _probe(native: Native, dialect: Dialect, store: _Store) -> Probe | None:
     """With it, the helper notices a Java block that is not the network that was trained here."""
     network = native.network
-    if network is None or not fits_in_one_graph(native.tensors):
+    if network is None:
         return None
     if any(each.dtype != "float32" for block in dialect.blocks for each in block.stored):
         return None

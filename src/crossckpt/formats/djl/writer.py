@@ -25,7 +25,7 @@ from crossckpt.formats.djl.native import Native, to_native
 from crossckpt.formats.djl.parameters import LARGEST_TENSOR
 from crossckpt.formats.djl.records import Dialect, dialect_of
 from crossckpt.formats.djl.sidecar import is_sidecar
-from crossckpt.formats.djl.sidecar_writer import write_sidecar
+from crossckpt.formats.djl.sidecar_writer import plan_sidecar
 from crossckpt.formats.djl.stored import file_pieces, new_dialect, still_fits, stored_tensors, with_present_epoch
 from crossckpt.formats.djl.tree import Tree, block_tree
 
@@ -47,8 +47,8 @@ def plan(checkpoint: Checkpoint, path: Path, release: str | None) -> WritePlan:
         for piece in file_pieces(dialect, stored):
             digest.update(piece)
         config = config_for(checkpoint, native, dialect, has_java=tree is not None)
-        sidecar = write_sidecar(checkpoint, native, dialect, config, stored, digest.hexdigest())
-        companions.append(Companion(sidecar_of(path), sidecar, is_sidecar))
+        sidecar = plan_sidecar(checkpoint, native, dialect, config, stored, digest.hexdigest())
+        companions.append(Companion(sidecar_of(path), sidecar.write, is_sidecar))
         findings += config.findings
         if native.network:
             companions.append(_generated(yaml_of(path), _yaml(native.network, dialect, tree, digest.hexdigest())))

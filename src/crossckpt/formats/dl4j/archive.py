@@ -1,16 +1,18 @@
 """The zip and its entries."""
 
 import contextlib
-import functools
-import tempfile
+import threading
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from crossckpt.containers.unpacking import unpacked
 from crossckpt.containers.zips import ZIP_ERRORS, folder_with, require_sound_directory
-from crossckpt.core.errors import MachineError, UnreadableError
-from crossckpt.core.files import Buffer, map_file, map_stream
+from crossckpt.core.errors import UnreadableError
+from crossckpt.core.files import Buffer, map_file
 from crossckpt.core.limits import MOST_JSON_BYTES
+from crossckpt.core.meter import Meter
+from crossckpt.core.spool import spooled
 from crossckpt.core.tensor import Array, Tensor, item_size
 from crossckpt.formats.dl4j.java_data import DataError, DataInput, elements
 
@@ -20,7 +22,6 @@ UPDATER_STATE = "updaterState.bin"
 NORMALIZER = "normalizer.bin"
 
 CURE = "Copy the zip again, or save it again from DL4J."
-_LARGEST_IN_MEMORY = 32 << 20
 
 
 def folder_in(names: list[str]) -> str | None:
@@ -32,7 +33,8 @@ class Archive:
         self.path = path
         with self._reading("the zip"):
             self._zip = zipfile.ZipFile(path)
-            require_sound_directory(self._zip, map_file(path))
+            self._content = map_file(path)
+            require_sound_directory(self._zip, self._content)
         self._folder = folder_in(self._zip.namelist()) or ""
         inside = (name for name in self._zip.namelist() if name.startswith(self._folder) and not name.endswith("/"))
         self.entries = [name.removeprefix(self._folder) for name in inside if not name.startswith("__MACOSX")]
@@ -54,26 +56,16 @@ class Archive:
 
     def inflate(self, entry: str) -> Buffer:
         """A large entry goes to a temporary file, so that memory use does not grow with the model."""
-        with contextlib.ExitStack() as stack:
+        listed = self._zip.getinfo(self._folder + entry)
+        meter = Meter(f"unpacking {entry}", listed.file_size)
+
+        def pieces() -> Iterator[bytes]:
             with self._reading(entry):
-                stream = stack.enter_context(self._zip.open(self._folder + entry))
-                if self._zip.getinfo(self._folder + entry).file_size <= _LARGEST_IN_MEMORY:
-                    return stream.read()
-            try:
-                spool = stack.enter_context(tempfile.TemporaryFile())
-                while True:
-                    with self._reading(entry):
-                        chunk = stream.read(1 << 20)
-                    if not chunk:
-                        break
-                    spool.write(chunk)
-                spool.flush()
-                return map_stream(spool)
-            except OSError as error:
-                raise MachineError(
-                    f"{self.path}: cannot unpack {entry} into a temporary file ({error.strerror}). "
-                    "Free some space, or set TMPDIR."
-                ) from error
+                for piece in unpacked(self._zip, self._content, listed):
+                    meter.advance(len(piece))
+                    yield piece
+
+        return spooled(pieces(), listed.file_size, f"unpack {entry} of {self.path}")
 
     @contextlib.contextmanager
     def _reading(self, place: str) -> Iterator[None]:
@@ -97,6 +89,8 @@ class FlatVector:
                 raise DataError(f"expected a flat vector, found the shape {list(header.shape)}")
         self.length, self.dtype, self.rank = header.count, header.dtype, len(header.shape)
         self._end = self._start + header.nbytes
+        self._inflated: Buffer | None = None
+        self._lock = threading.Lock()
 
     def header(self) -> bytes:
         """All that precedes the first element."""
@@ -106,15 +100,17 @@ class FlatVector:
     def slice(self, offset: int, length: int) -> Tensor:
         def load() -> Array:
             start = self._start + offset * item_size(self.dtype)
-            return elements(memoryview(self._content)[start : start + length * item_size(self.dtype)], self.dtype)
+            return elements(memoryview(self._content())[start : start + length * item_size(self.dtype)], self.dtype)
 
         return Tensor((length,), self.dtype, load)
 
-    @functools.cached_property
     def _content(self) -> Buffer:
-        content = self._archive.inflate(self.entry)
-        if len(content) != self._end:
+        """Each entry has its own lock, so that two threads can inflate two entries."""
+        with self._lock:
+            if self._inflated is None:
+                self._inflated = self._archive.inflate(self.entry)
+        if (size := len(self._inflated)) != self._end:
             raise UnreadableError(
-                f"{self._archive.path}: expected {self._end:,} bytes in {self.entry}, found {len(content):,}. {CURE}"
+                f"{self._archive.path}: expected {self._end:,} bytes in {self.entry}, found {size:,}. {CURE}"
             )
-        return content
+        return self._inflated

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+from isal import isal_zlib
+
 from crossckpt.containers.zips import ZIP_ERRORS, require_sound_directory
 from crossckpt.core.errors import UnreadableError
 from crossckpt.core.files import first_bytes, map_file, zip_names
@@ -170,7 +172,7 @@ def _loader(path: Path, data: memoryview, entry: zipfile.ZipInfo) -> Callable[[]
 
     def verified(content: bytes | memoryview) -> bytes | memoryview:
         # torch.serialization.set_crc32_options(False) leaves the checksum at 0.
-        if len(content) != entry.file_size or entry.CRC not in (0, zlib.crc32(content)):
+        if len(content) != entry.file_size or entry.CRC not in (0, isal_zlib.crc32(content)):
             raise damaged(path, f"expected {place} to match its size and checksum, found other bytes")
         return content
 

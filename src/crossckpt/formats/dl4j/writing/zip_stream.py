@@ -1,6 +1,5 @@
 """A zip whose entries are deflated piece by piece on several threads, which `zipfile` cannot do."""
 
-import os
 import struct
 from collections import deque
 from collections.abc import Iterable
@@ -10,6 +9,8 @@ from typing import BinaryIO
 
 from isal import isal_zlib
 
+from crossckpt.core.workers import WORKERS
+
 Piece = bytes | memoryview
 
 # Sizes and offsets from here on need zip64. It leaves room for data that deflating makes larger.
@@ -17,7 +18,6 @@ ZIP64_FROM = 0xD000_0000
 _IN_ZIP64 = 0xFFFF_FFFF
 _DEFLATED, _FIRST_DAY = 8, 0x21
 _LAST_BLOCK = b"\x03\x00"
-_THREADS = min(os.cpu_count() or 1, 8)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Entry:
 
 
 def write_zip(stream: BinaryIO, entries: Iterable[Entry]) -> None:
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(WORKERS) as pool:
         records = [_write_entry(stream, entry, pool) for entry in entries]
     start, size, count = stream.tell(), sum(map(len, records)), len(records)
     stream.writelines(records)
@@ -55,7 +55,7 @@ def _write_entry(stream: BinaryIO, entry: Entry, pool: ThreadPoolExecutor) -> by
     for piece in entry.pieces:
         pending.append(pool.submit(_deflated, piece))
         checksum = isal_zlib.crc32(piece, checksum)
-        if len(pending) > 2 * _THREADS:
+        if len(pending) > 2 * WORKERS:
             stream.write(pending.popleft().result())
     stream.writelines([*(each.result() for each in pending), _LAST_BLOCK])
     end = stream.tell()
