@@ -1,12 +1,15 @@
 """Fuzzes crossckpt's own parsers with atheris, starting from the fixtures.
 
-    python -m tools.fuzz_readers dl4j|djl|ini FOLDER [-max_total_time=600 and libFuzzer's other flags]
-    python -m tools.fuzz_readers dl4j|djl|ini FOLDER FOLDER/faults/NAME     # replays one input, with its traceback
+    python -m tools.fuzz_readers KIND FOLDER [-max_total_time=600 and libFuzzer's other flags]
+    python -m tools.fuzz_readers KIND FOLDER FOLDER/faults/NAME     # replays one input, with its traceback
 
-An input is the number of a fixture's part, in two bytes, and that part's new content. The part is put in a sound zip or
-safetensors file, or checksums would hide the parser. Fuzzing goes on after a fault, and keeps one input for each kind.
+KIND is dl4j, djl, ini, manifest or pickle. An input is the number of a fixture's part, in two bytes, and that part's
+new content. The part is put in a sound zip or safetensors file, or checksums would hide the parser. Fuzzing goes on
+after a fault, and keeps one input for each kind of fault.
 """
 
+import atexit
+import contextlib
 import functools
 import json
 import random
@@ -22,9 +25,11 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["crossckpt.formats", "crossckpt.core"]):
+    import crossckpt.formats.bundle.reader
     import crossckpt.formats.djl.reader
     import crossckpt.formats.dl4j.reader
-    import crossckpt.formats.nntrainer.reader  # noqa: F401
+    import crossckpt.formats.nntrainer.reader
+    import crossckpt.formats.pytorch.reader
 
 from tools.sweep_fixtures import FIXTURES, HangError, cap_memory, converted, fault_of
 
@@ -40,6 +45,11 @@ class Part:
 
     content: bytes
     place: Callable[[Path, bytes], Path]
+
+
+def _entries(path: Path) -> dict[str, bytes]:
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
 
 
 def _in_zip(entries: dict[str, bytes], name: str, folder: Path, content: bytes) -> Path:
@@ -62,8 +72,7 @@ def _in_sidecar(header: dict, tensors: bytes, params: Path, folder: Path, conten
 
 def _dl4j_parts() -> Iterator[Part]:
     for number, path in enumerate(sorted(FIXTURES.glob("dl4j*/*/model.zip"))):
-        with zipfile.ZipFile(path) as archive:
-            entries = {name: archive.read(name) for name in archive.namelist()}
+        entries = _entries(path)
         for name, content in entries.items():
             # The flat vectors are all alike.
             if name in ("configuration.json", "normalizer.bin") or number % 20 == 0:
@@ -85,6 +94,40 @@ def _ini_parts() -> Iterator[Part]:
     for path in sorted(FIXTURES.glob("nntrainer/**/*.ini")):
         for weights in sorted(path.parent.glob("*.bin"))[-1:]:
             yield Part(path.read_bytes(), functools.partial(_in_file, "m.ini", weights))
+
+
+def _in_bundle(bundle: Path, folder: Path, content: bytes) -> Path:
+    shutil.copytree(bundle, folder, dirs_exist_ok=True)
+    return _in_file("manifest.json", None, folder, content).parent
+
+
+def _written(suffix: str) -> Iterator[Path]:
+    """Some of DL4J's runs, which have the most kinds of layers and rules, in another format."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    for path in sorted(FIXTURES.glob("dl4j/*/model.zip"))[::8]:
+        with contextlib.suppress(crossckpt.UnsupportedError):
+            crossckpt.convert(path, target := folder / f"{path.parent.name}{suffix}")
+            yield target
+
+
+def _manifest_parts() -> Iterator[Part]:
+    for bundle in _written(".crossckpt"):
+        manifest = json.loads((bundle / "manifest.json").read_bytes())
+        manifest["origin"]["settings"] = {}  # Most of the text, and only a writer reads it.
+        yield Part(json.dumps(manifest).encode(), functools.partial(_in_bundle, bundle))
+
+
+def _pickle_parts() -> Iterator[Part]:
+    import torch
+
+    for path in _written(".pt"):
+        # Without crossckpt's own entry, the file is read as any other is.
+        saved = torch.load(path, weights_only=True)
+        torch.save({key: value for key, value in saved.items() if key != "crossckpt"}, path)
+        entries = _entries(path)
+        name = next(each for each in entries if each.endswith("data.pkl"))
+        yield Part(entries[name], functools.partial(_in_zip, entries, name))
 
 
 class Fuzzer:
@@ -135,7 +178,14 @@ class Fuzzer:
 
 
 def main(kind: str, folder: str, *flags: str) -> None:
-    parts = list({"dl4j": _dl4j_parts, "djl": _djl_parts, "ini": _ini_parts}[kind]())
+    kinds = {
+        "dl4j": _dl4j_parts,
+        "djl": _djl_parts,
+        "ini": _ini_parts,
+        "manifest": _manifest_parts,
+        "pickle": _pickle_parts,
+    }
+    parts = list(kinds[kind]())
     corpus, faults = Path(folder, "corpus"), Path(folder, "faults")
     for each in (corpus, faults):
         each.mkdir(parents=True, exist_ok=True)
