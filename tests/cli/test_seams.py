@@ -137,3 +137,32 @@ def test_an_edited_old_zip_steps_as_before_at_its_batch_size(tmp_path, given, ro
         weights.append(np.concatenate([(new - old).ravel() for old, new in zip(before, after, strict=True)]))
     # Today's DL4J has no place for the old L1 term, which is reported.
     assert np.linalg.norm(weights[1]) == pytest.approx(np.linalg.norm(weights[0]), rel=0.1)
+
+
+@pytest.mark.parametrize("rows", [None, 4])
+def test_an_old_zip_validates_against_its_form_for_the_current_release(tmp_path, rows):
+    old = FIXTURES / "dl4j_old" / "0.9.1_cnn_adam" / "model.zip"
+    crossckpt.convert(old, tmp_path / "new.zip", target_format="dl4j@m2.1", batch_size=rows)
+    assert crossckpt.validate(old, tmp_path / "new.zip", batch_size=rows).ok
+    assert not crossckpt.validate(old, tmp_path / "new.zip", batch_size=8).ok
+
+
+def test_modules_named_like_the_parts_of_one_layer_stay_apart(tmp_path):
+    text = """
+from collections import OrderedDict
+from torch import nn
+
+def Net():
+    return nn.Sequential(OrderedDict(
+        input_first=nn.Linear(4, 4), fc=nn.Linear(4, 5), fc_norm=nn.LayerNorm(5), out_first=nn.Linear(5, 6),
+        out_last=nn.Linear(6, 3),
+    ))
+"""
+    script = {}
+    exec(text, script)
+    (tmp_path / "net.py").write_text(text)
+    torch.save(script["Net"]().state_dict(), tmp_path / "m.pt")
+    source = crossckpt.load(tmp_path / "m.pt", arch=f"{tmp_path / 'net.py'}:Net")
+    for layer, name in [(0, "input_first"), ("fc", "fc"), ("out_first", "out_first")]:
+        assert crossckpt.Editor(source).freeze(layer).build().frozen == {f"{name}.weight", f"{name}.bias"}
+    assert "out_first.weight" in crossckpt.Editor(source).remove_output_layer().build().tensors

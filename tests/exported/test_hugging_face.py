@@ -106,6 +106,26 @@ def test_a_bundle_validates_against_the_real_model_at_a_stated_length(cli, tmp_p
     assert cli("validate", *ends, "--json").json["ok"]
 
 
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_validate_trains_the_real_model_beside_the_bundle_with_no_false_alarm(family, cli, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 19, "n_positions": 16}
+    if family == "bert":
+        model = transformers.BertForMaskedLM(transformers.BertConfig(**TINY))
+    else:
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    data, optimizer = tokens(19, 1), torch.optim.AdamW(model.parameters(), 1e-3)
+    runs.train(model, optimizer, lambda model, batch: model(**batch).loss, data, range(1), ROWS)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    ends = [runs.save(model, optimizer, tmp_path / "a.pt"), tmp_path / "a.crossckpt", "--arch", f"hf:{tmp_path}"]
+    assert cli("convert", *ends).code == 0
+    rows = runs.save_rows(data, 0, None, tmp_path / "d.npz")
+    result = cli("validate", *ends, "--data", rows, "--steps", 4, "--json").json
+    assert result["mismatches"] == []
+    assert any("A took 4 steps" in line and "in PyTorch" in line for line in result["checked"])
+
+
 def test_code_that_comes_with_a_model_is_never_run(cli, tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     torch.save({"w": torch.ones(1)}, tmp_path / "w.pt")

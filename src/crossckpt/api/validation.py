@@ -1,5 +1,6 @@
 """`validate`."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any, cast
@@ -17,6 +18,7 @@ from crossckpt.core.checkpoint import Checkpoint
 from crossckpt.core.errors import UnreadableError, UsageError
 from crossckpt.core.files import first_bytes
 from crossckpt.loading import PathLike, SourceOptions
+from crossckpt.overrides import with_batch_size
 from crossckpt.report.document import check_destination
 from crossckpt.report.validation import write_report
 from crossckpt.train.sources import Data, NamedArrays, TableOptions, read_data
@@ -56,6 +58,7 @@ def validate(
 
     ledger, sources = Ledger(tolerance), [a] if b is None else [a, b]
     sides = load_sides(sources, cast(SourceOptions, given), arch_b, shape, ledger)
+    sides = [dataclasses.replace(side, checkpoint=with_batch_size(side.checkpoint, batch_size)) for side in sides]
     all_fit = not ledger.differences
     for side in sides:
         check_integrity(side, ledger)
@@ -93,9 +96,9 @@ def _check_arguments(
         raise UsageError(f"--tolerance: expected a share such as 1e-4, found {tolerance}.")
     if steps and data is None:
         raise UsageError("--steps trains on data. Pass --data.")
-    if not steps and (batch_size or (data is not None and b is None)):
+    if not steps and b is None and (batch_size or data is not None):
         raise UsageError(
-            f"{'--batch-size' if batch_size else '--data with one checkpoint'} is for training. Pass --steps."
+            f"{'--batch-size' if batch_size else '--data'} with one checkpoint is for training. Pass --steps."
         )
     if arch_b and b is None:
         raise UsageError("--arch-b is the network of a second checkpoint. Name one, or pass --arch.")

@@ -63,6 +63,15 @@ def _conversions(a: Side, b: Side) -> Iterator[tuple[Side, Side, str]]:
         for name in dict.fromkeys([target.format, target.checkpoint.origin.format]):
             if name not in ("bundle", source.format) and (name == target.format or name != "pytorch"):
                 yield source, target, name
+    for source, target in [(a, b), (b, a)]:
+        if source.format == target.format == "dl4j" and _steps_by_rows(source) and not _steps_by_rows(target):
+            yield source, target, "dl4j@m2.1"
+
+
+def _steps_by_rows(side: Side) -> bool:
+    """As DL4J did up to 1.0.0-beta2."""
+    optimizer = side.checkpoint.optimizer
+    return optimizer is not None and optimizer.works_on_sums
 
 
 def _not_explained(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from crossckpt.containers.network_yaml.kinds import KINDS
-from crossckpt.core.layers import Layer
+from crossckpt.core.layers import Conv, Layer, LayerNorm
 from crossckpt.core.network import Network, Node
 from crossckpt.editing.initializers import Initializer
 
@@ -16,6 +16,7 @@ _SUFFIXES = (
     "|column"
 )
 _PART = re.compile(rf"(.+?)(?:_(?:{_SUFFIXES})(?:_[0-9]+)?)+")
+_WEIGHTED_PARTS: dict[str, type[Layer]] = {"depthwise": Conv, "pointwise": Conv, "norm": LayerNorm}
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,17 @@ def stem_of(name: str) -> str:
     return match[1] if match else name
 
 
-def blocks_of(network: Network) -> dict[str, Block]:
+def _layer_name(node: Node, origin: str) -> str:
+    """Users name layers `fc_norm` or `head_last` too. Only DL4J's reader splits one into several with tensors."""
+    is_part = origin == "dl4j" and type(node.layer) is _WEIGHTED_PARTS.get(node.name.rpartition("_")[2])
+    return stem_of(node.name) if is_part or not node.tensors else node.name
+
+
+def blocks_of(network: Network, origin: str = "dl4j") -> dict[str, Block]:
+    """`origin` is the format in which the network began."""
     groups: dict[str, list[Node]] = {}
     for node in network.nodes:
-        groups.setdefault(stem_of(node.name), []).append(node)
+        groups.setdefault(_layer_name(node, origin), []).append(node)
     readers: dict[str, set[str]] = {output.node: {""} for output in network.outputs}
     for node in network.nodes:
         for name in node.inputs:

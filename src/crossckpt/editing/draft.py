@@ -36,7 +36,7 @@ class Draft:
     def __init__(self, source: Checkpoint) -> None:
         self.source, network = source, source.require_network("edit")
         self.inputs = {each.name: each for each in network.inputs}
-        self.blocks = blocks_of(network)
+        self.blocks = blocks_of(network, source.origin.format)
         block_ending_in = {block.nodes[-1].name: name for name, block in self.blocks.items()}
         self.outputs = {each.name: block_ending_in[each.node] for each in network.outputs}
         self.gaps: dict[str, list[str]] = {}
@@ -50,7 +50,7 @@ class Draft:
         if text in self.blocks:
             return self.blocks[text]
         # A reader's rearrangement of an input is no layer to the framework.
-        counted = [each for each in blocks if stem_of(each.name) not in self.inputs]
+        counted = [each for each in blocks if stem_of(each.name) not in self.inputs or each.nodes[0].tensors]
         if re.fullmatch(r"-?[0-9]{1,9}", text) and -len(counted) <= int(text) < len(counted):
             return counted[int(text)]
         for block in blocks:
