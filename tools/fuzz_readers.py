@@ -1,6 +1,7 @@
 """Fuzzes crossckpt's own parsers with atheris, starting from the fixtures.
 
     python -m tools.fuzz_readers KIND FOLDER [-max_total_time=600 and libFuzzer's other flags]
+    python -m tools.fuzz_readers KIND FOLDER extremes               # each numeric setting, at each of a few extremes
     python -m tools.fuzz_readers KIND FOLDER FOLDER/faults/NAME     # replays one input, with its traceback
 
 KIND is dl4j, djl, ini, manifest or pickle. An input is the number of a fixture's part, in two bytes, and that part's
@@ -35,6 +36,10 @@ from tools.sweep_fixtures import FIXTURES, HangError, cap_memory, converted, fau
 
 _VALUE = re.compile(rb'(?<=[:=,\[]) *("[^"]*"(?! *:)|\[[^][{}]*\]|\{[^{}]*\}|[-+\w.]+)')
 _KEY = re.compile(rb'(\w+)"? *[:=] *$')
+_OWNER_OR_NUMBER = re.compile(
+    rb'(?:class|[Tt]ype)"? *[:=] *"?([A-Za-z][\w.$]*)|(\w+)"? *[:=][ \n[]*(-?[0-9][-+.0-9eE]*)'
+)
+_EXTREMES = (b"0", b"-1", b"2000000000", b"1e300")
 _EDGES = b"0 1 -1 2 3 7 0.5 1e-45 1e39 1e308 65536 2147483647 9999999999 18446744073709551616 null true false".split()
 _EDGES += [b'""', b'"NaN"', b"[]", b"{}", b"[0]", b"[[]]", b"[null]", b"[1,1,1,1]"]
 
@@ -171,6 +176,20 @@ class Fuzzer:
                 kept.write_bytes(data)
                 print(f"fault: {kept}: {str(error)[:200]!r}", flush=True)
 
+    def try_extremes(self) -> None:
+        """Chance seldom puts a huge count in the one place that loops over it."""
+        seen = set()
+        for number, part in enumerate(self._parts):
+            owner = b""
+            for match in _OWNER_OR_NUMBER.finditer(part.content):
+                owner = match[1] or owner
+                if match[2] and (setting := (owner, match[2])) not in seen:
+                    seen.add(setting)
+                    before, after = part.content[: match.start(3)], part.content[match.end(3) :]
+                    for value in _EXTREMES:
+                        self.test(number.to_bytes(2, "big") + before + value + after)
+        print(f"{len(seen)} settings tried")
+
     @staticmethod
     def _key_of(match: re.Match[bytes]) -> bytes:
         key = _KEY.search(match.string, max(match.start() - 40, 0), match.start(1))
@@ -191,6 +210,8 @@ def main(kind: str, folder: str, *flags: str) -> None:
         each.mkdir(parents=True, exist_ok=True)
     fuzzer = Fuzzer(parts, faults, Path(tempfile.mkdtemp(dir=folder)))
     cap_memory()
+    if flags == ("extremes",):
+        return fuzzer.try_extremes()
     if flags and not flags[0].startswith("-"):
         return fuzzer.convert(Path(flags[0]).read_bytes())
     for number, part in enumerate(parts):

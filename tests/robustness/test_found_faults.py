@@ -1,5 +1,6 @@
 """Inputs of the kinds that the sweep and the fuzzer found."""
 
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import crossckpt
 from crossckpt.train.recipes import read_recipe
+from tests.robustness.test_wrong_files import entries_of, zipped
 from tests.support import FIXTURES
 
 ONNX = FIXTURES / "onnx/keras_cnn.onnx"
@@ -65,6 +67,33 @@ def test_a_function_sampled_on_nan(tmp_path):
     checkpoint = crossckpt.load(with_sidecar_filled("anonymous_activations", np.nan, tmp_path))
     assert checkpoint.network is None
     assert any("not finite" in each.detail for each in checkpoint.findings)
+
+
+def test_a_recurrent_layer_of_absurd_depth_is_not_spelled_out(tmp_path):
+    crossckpt.convert(FIXTURES / "djl/lstm", bundle := tmp_path / "m.crossckpt")
+    manifest = bundle / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"depth": 1', '"depth": 2000000000'))
+    with pytest.raises(crossckpt.UnreadableError, match="stacked layers"):
+        crossckpt.load(bundle)
+
+    (tmp_path / "net.yaml").write_text("input: [5, 3]\nlayers:\n  - lstm: {hidden_size: 4, depth: 2000000000}\n")
+    with pytest.raises(crossckpt.UnreadableError, match="stacked layers"):
+        crossckpt.load(FIXTURES / "djl/lstm", arch=str(tmp_path / "net.yaml"))
+
+    path = shutil.copytree(FIXTURES / "djl/lstm", tmp_path / "djl") / "model-0000.sidecar.safetensors"
+    with safe_open(path, "numpy") as sidecar:
+        metadata = sidecar.metadata()
+    metadata["description"] = re.sub(r'"numLayers": *1', '"numLayers": 2000000000', metadata["description"])
+    save_file(load_file(path), path, metadata)
+    assert any("stacks over" in each.detail for each in crossckpt.load(path.parent).findings)
+
+
+def test_a_dl4j_setting_that_no_float_holds(tmp_path):
+    entries = entries_of(FIXTURES / "dl4j/activation_elu_alpha/model.zip")
+    entries["configuration.json"] = re.sub(rb'"alpha" : [0-9.]+', b'"alpha" : 1e300', entries["configuration.json"])
+    (tmp_path / "m.zip").write_bytes(zipped(entries))
+    with pytest.raises(crossckpt.UnreadableError, match="'alpha'"):
+        crossckpt.load(tmp_path / "m.zip")
 
 
 def test_a_recipe_as_editors_save_it(tmp_path):

@@ -4,6 +4,7 @@ from typing import Literal
 
 from crossckpt.core.layers.base import BaseLayer, TensorSpec, without_mask
 from crossckpt.core.layers.pointwise import Activation
+from crossckpt.core.limits import MOST_STACKED_LAYERS
 from crossckpt.core.record import Size
 from crossckpt.core.shapes import Shape, agree
 
@@ -40,6 +41,8 @@ class Recurrent(BaseLayer, frozen=True):
             raise ValueError("only an lstm has peepholes, and only a gru a reset gate")
         if self.gate_activation and self.cell == "rnn":
             raise ValueError("an rnn has no gates")
+        if self.depth > MOST_STACKED_LAYERS:
+            raise ValueError(f"expected at most {MOST_STACKED_LAYERS} stacked layers, found {self.depth}")
 
     @property
     def candidate_activation(self) -> Activation:

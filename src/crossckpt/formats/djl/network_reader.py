@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from crossckpt.core import layers
 from crossckpt.core.findings import Finding, dropout_findings
 from crossckpt.core.layers import Layer
+from crossckpt.core.limits import MOST_STACKED_LAYERS
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.shapes import Shape, known, show
@@ -182,6 +183,8 @@ class _Walk:
         if block.kind == "Prelu":
             return layers.PRelu()
         if block.kind in _CELLS:
+            if size("numLayers") > MOST_STACKED_LAYERS:
+                raise Unrunnable(f"{block.java_class} stacks over {MOST_STACKED_LAYERS} layers")
             plain = layers.Recurrent(_CELLS[block.kind], shape[-1], size("stateSize"), size("numLayers"))
             return self._recurrent(block, name, plain)
         raise Unrunnable(f"crossckpt has no layer for {block.java_class}")

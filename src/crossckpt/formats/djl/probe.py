@@ -70,12 +70,9 @@ def probe_findings(sidecar: Sidecar, network: Network, tensors: Mapping[str, Ten
 
 def _require_indices(sidecar: Sidecar, network: Network, inputs: Sequence[Array]) -> None:
     """An index must name a row of its embedding, or onnxruntime would refuse it."""
-    rows = max((node.layer.rows for node in network.nodes if isinstance(node.layer, Embedding)), default=math.inf)
     for start, x in zip(network.inputs, inputs, strict=True):
-        readers = [node.layer for node in network.nodes if start.name in node.inputs]
-        own = min((each.rows for each in readers if isinstance(each, Embedding)), default=rows)
-        if start.dtype == "int64" and not ((x >= 0) & (x < own)).all():
-            raise damaged(sidecar.path, f"expected its probe's indices to be from 0 and below {own}, found others")
+        if (rows := network.index_limit(start.name)) and not ((x >= 0) & (x < rows)).all():
+            raise damaged(sidecar.path, f"expected its probe's indices to be from 0 and below {rows}, found others")
 
 
 def made_up_inputs(network: Network, shapes: Mapping[str, tuple[int, ...]]) -> list[Array]:

@@ -51,9 +51,9 @@ def _relu(conf: Conf) -> tuple[Layer, ...]:
         return (Activation("threshold", float(np.nextafter(np.float32(threshold), np.float32(-np.inf)))),)
     leaky = conf.has("negativeSlope") or conf.has("threshold")
     if conf.has("max"):
-        if leaky or conf.number("max") <= 0:
+        if leaky or conf.ceiling("max") <= 0:
             raise NotHandledError("the activation ActivationReLU with this maximum and slope")
-        return (Activation("clip", 0.0, conf.number("max")),)
+        return (Activation("clip", 0.0, conf.ceiling("max")),)
     if leaky:
         return (Activation("leaky_relu", conf.number("negativeSlope", 0.0), unit_slope_at_kinks=True),)
     return (Activation("relu"),)

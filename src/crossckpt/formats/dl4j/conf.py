@@ -10,6 +10,8 @@ from crossckpt.core.errors import UnreadableError
 from crossckpt.formats.dl4j.archive import CURE
 
 T = TypeVar("T")
+# A larger setting would become infinite in the graph.
+_FLOAT_MAX = 3.4028235e38
 
 
 class NotHandledError(Exception):
@@ -47,11 +49,17 @@ class Conf:
         except msgspec.ValidationError as error:
             raise self.invalid(f"{key!r}: {error}") from None
 
-    def number(self, key: str, default: float | None = None, low: float = -math.inf, high: float = math.inf) -> float:
+    def number(
+        self, key: str, default: float | None = None, low: float = -_FLOAT_MAX, high: float = _FLOAT_MAX
+    ) -> float:
         value = self.get(key, float, default)
         if not (math.isfinite(value) and low <= value <= high):
             raise self.invalid(f"expected {key!r} to be a finite number in [{low:g}, {high:g}], found {value}")
         return value
+
+    def ceiling(self, key: str) -> float:
+        """An upper bound, for which Double.MAX_VALUE may mean none."""
+        return min(self.number(key, high=math.inf), _FLOAT_MAX)
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, int, default)

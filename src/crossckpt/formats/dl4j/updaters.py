@@ -128,7 +128,7 @@ def clipping_of(layer: Conf, parameters: Sequence[tuple[str, ...]]) -> list[Clip
         return [Renormalize(names) for names in scopes]
     if mode not in ("ClipElementWiseAbsoluteValue", "ClipL2PerLayer", "ClipL2PerParamType"):
         raise NotHandledError(f"the gradient normalization {mode}")
-    limit = layer.number("gradientNormalizationThreshold")
+    limit = layer.ceiling("gradientNormalizationThreshold")
     if limit <= 0:
         raise NotHandledError(f"{mode} with the threshold {limit}")
     if mode == "ClipElementWiseAbsoluteValue":
