@@ -80,12 +80,24 @@ def test_a_recurrent_layer_of_absurd_depth_is_not_spelled_out(tmp_path):
     with pytest.raises(crossckpt.UnreadableError, match="stacked layers"):
         crossckpt.load(FIXTURES / "djl/lstm", arch=str(tmp_path / "net.yaml"))
 
-    path = shutil.copytree(FIXTURES / "djl/lstm", tmp_path / "djl") / "model-0000.sidecar.safetensors"
+
+@pytest.mark.parametrize(
+    ("run", "key", "value", "said"),
+    [
+        ("lstm", "numLayers", 2_000_000_000, "stacked layers"),
+        ("cnn_bn_momentum", "momentum", -1, "momentum"),
+        ("cnn_bn_momentum", "epsilon", 1e300, "epsilon"),
+        ("dropout", "rate", 2, "rate"),
+    ],
+)
+def test_a_djl_block_with_a_setting_out_of_range(run, key, value, said, tmp_path):
+    path = shutil.copytree(FIXTURES / "djl" / run, tmp_path / run) / "model-0000.sidecar.safetensors"
     with safe_open(path, "numpy") as sidecar:
         metadata = sidecar.metadata()
-    metadata["description"] = re.sub(r'"numLayers": *1', '"numLayers": 2000000000', metadata["description"])
+    metadata["description"] = re.sub(rf'"{key}":[-0-9.E]+', f'"{key}":{value}', metadata["description"], count=1)
     save_file(load_file(path), path, metadata)
-    assert any("stacks over" in each.detail for each in crossckpt.load(path.parent).findings)
+    findings = crossckpt.convert(path.parent, tmp_path / "m.crossckpt").findings
+    assert any((each.kind, each.subject) == ("dropped", "network") and said in each.detail for each in findings)
 
 
 def test_a_dl4j_setting_that_no_float_holds(tmp_path):

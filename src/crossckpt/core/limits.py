@@ -23,6 +23,8 @@ MOST_ELEMENTS = 1 << 40
 MOST_EXAMPLE_ELEMENTS = 1 << 27
 # Deflate reaches 1032 on zeros, and a fresh optimizer's state is zeros.
 MOST_EXPANSION = 1100
+# A larger setting would become infinite in the graph.
+LARGEST_FLOAT32 = 3.4028235e38
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.array([(each in b"[{") - (each in b"]}") for each in range(256)], np.int8)

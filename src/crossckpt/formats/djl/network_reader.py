@@ -1,14 +1,16 @@
 """The sidecar's block tree to a Network."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal, cast
 
+import msgspec
 from msgspec.structs import replace
 
 from crossckpt.core import layers
 from crossckpt.core.findings import Finding, dropout_findings
 from crossckpt.core.layers import Layer
-from crossckpt.core.limits import MOST_STACKED_LAYERS
+from crossckpt.core.limits import LARGEST_FLOAT32
 from crossckpt.core.names import UniqueNames
 from crossckpt.core.network import Input, Network, Node, Output
 from crossckpt.core.shapes import Shape, known, show
@@ -47,6 +49,15 @@ def read_network(sidecar: Sidecar, root: Block, names: Mapping[str, str]) -> tup
 
 def _recorded_layer(block: Block) -> Layer:
     return block.record(cast(type[Layer], Layer))
+
+
+def _validated(layer: Layer) -> Layer:
+    """A record checks the ranges of its fields only when it is decoded. Raises ValueError."""
+    plain = msgspec.to_builtins(layer)
+    for key, value in plain.items():
+        if isinstance(value, float) and LARGEST_FLOAT32 < abs(value) < math.inf:
+            raise ValueError(f"its {key} is {value}")
+    return msgspec.convert(plain, cast(type[Layer], Layer))
 
 
 def _is_graph(block: Block) -> bool:
@@ -102,7 +113,7 @@ class _Walk:
         try:
             tensors = self._tensors(block, prefix)
             for layer in self._layers(block, name, known(self.shapes[inputs[0]]) or (), set(tensors)):
-                node = Node(self._unique.claim(name), layer, inputs, tensors)
+                node = Node(self._unique.claim(name), _validated(layer), inputs, tensors)
                 self.shapes[node.name] = layer.output_shape(tuple(self.shapes[each] for each in inputs))
                 self.nodes.append(node)
                 inputs = (node.name,)
@@ -183,8 +194,6 @@ class _Walk:
         if block.kind == "Prelu":
             return layers.PRelu()
         if block.kind in _CELLS:
-            if size("numLayers") > MOST_STACKED_LAYERS:
-                raise Unrunnable(f"{block.java_class} stacks over {MOST_STACKED_LAYERS} layers")
             plain = layers.Recurrent(_CELLS[block.kind], shape[-1], size("stateSize"), size("numLayers"))
             return self._recurrent(block, name, plain)
         raise Unrunnable(f"crossckpt has no layer for {block.java_class}")

@@ -7,11 +7,10 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from crossckpt.core.errors import UnreadableError
+from crossckpt.core.limits import LARGEST_FLOAT32
 from crossckpt.formats.dl4j.archive import CURE
 
 T = TypeVar("T")
-# A larger setting would become infinite in the graph.
-_FLOAT_MAX = 3.4028235e38
 
 
 class NotHandledError(Exception):
@@ -50,7 +49,7 @@ class Conf:
             raise self.invalid(f"{key!r}: {error}") from None
 
     def number(
-        self, key: str, default: float | None = None, low: float = -_FLOAT_MAX, high: float = _FLOAT_MAX
+        self, key: str, default: float | None = None, low: float = -LARGEST_FLOAT32, high: float = LARGEST_FLOAT32
     ) -> float:
         value = self.get(key, float, default)
         if not (math.isfinite(value) and low <= value <= high):
@@ -59,7 +58,7 @@ class Conf:
 
     def ceiling(self, key: str) -> float:
         """An upper bound, for which Double.MAX_VALUE may mean none."""
-        return min(self.number(key, high=math.inf), _FLOAT_MAX)
+        return min(self.number(key, high=math.inf), LARGEST_FLOAT32)
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, int, default)
