@@ -166,3 +166,10 @@ def Net():
     for layer, name in [(0, "input_first"), ("fc", "fc"), ("out_first", "out_first")]:
         assert crossckpt.Editor(source).freeze(layer).build().frozen == {f"{name}.weight", f"{name}.bias"}
     assert "out_first.weight" in crossckpt.Editor(source).remove_output_layer().build().tensors
+
+
+def test_an_edit_that_splits_the_groups_names_them_where_no_script_builds_the_optimizer(source, tmp_path):
+    findings = crossckpt.edit(source, tmp_path / "m.ckpt", weight_decay=0.1, **SOURCE).findings
+    (detail,) = (each.detail for each in findings if each.subject == "parameter groups")
+    assert detail.endswith("these 2: 0.weight, 2.weight; 0.bias, 2.bias")
+    assert not crossckpt.edit(source, tmp_path / "m.pt", weight_decay=0.1, **SOURCE).findings

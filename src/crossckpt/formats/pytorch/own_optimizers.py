@@ -13,6 +13,7 @@ from crossckpt.core.optimizer import ClipNorm, Group, Optimizer
 from crossckpt.core.schedules import Constant
 from crossckpt.formats.pytorch.carried import unpacked
 from crossckpt.formats.pytorch.dialect import FORMAT, Dialect, schedule_digest
+from crossckpt.formats.pytorch.entries import listed
 from crossckpt.formats.pytorch.optimizer_writer import optimizer_state_dict
 from crossckpt.formats.pytorch.scheduler_classes import advanced
 from crossckpt.formats.pytorch.stock import HOOK_SETTINGS, StockOptimizer, stock_optimizer
@@ -32,7 +33,7 @@ def own_optimizers(
     optimizer = checkpoint.optimizer
     if optimizer is None or not optimizer.groups:
         return OwnOptimizers([], {}, [])
-    findings = list(schedule_findings(optimizer, dialect))
+    findings = [*schedule_findings(optimizer, dialect), *regrouping_findings(optimizer, dialect)]
     match optimizer.clipping:
         case (ClipNorm(parameters=names, limit=limit),) if set(names) >= set(checkpoint.trainable):
             findings.append(Finding("interface", "clipping", f"the trainer applies it: keep {clip_setting}={limit:g}"))
@@ -88,6 +89,14 @@ def schedule_findings(optimizer: Optimizer, dialect: Dialect) -> Iterator[Findin
     if not schedulers_suffice(optimizer, dialect):
         detail = "the optimizer gets the present rate; from there on your own scheduler moves it, or nothing does"
         yield Finding("approximated", "learning rate", detail)
+
+
+def regrouping_findings(optimizer: Optimizer, dialect: Dialect) -> Iterator[Finding]:
+    """`load_state_dict` refuses another number of groups."""
+    if dialect.groups and len(dialect.groups) != len(optimizer.groups):
+        groups = "; ".join(listed(group.parameters) for group in optimizer.groups)
+        detail = f"the source had {len(dialect.groups)}, and your optimizer now needs these {len(optimizer.groups)}"
+        yield Finding("interface", "parameter groups", f"{detail}: {groups}")
 
 
 def unhooked_findings(stock: StockOptimizer, advice: str) -> Iterator[Finding]:

@@ -23,6 +23,7 @@ from crossckpt.formats.pytorch.layouts.trainer_writer import plan_folder
 from crossckpt.formats.pytorch.optimizer_writer import optimizer_state_dict
 from crossckpt.formats.pytorch.own_optimizers import (
     at_present_rates,
+    regrouping_findings,
     scheduler_states,
     schedulers_suffice,
     unhooked_findings,
@@ -101,6 +102,8 @@ def _training_entries(
             group.update({key: value for key, value in own.items() if key not in group})
         saved["param_groups"][0][SCHEDULER_MARK] = [state.get("last_epoch"), checkpoint.iteration]
     findings = list(_optimizer_findings(stock, has_script, checkpoint.network is None))
+    if optimizer and not has_script:
+        findings += regrouping_findings(optimizer, dialect)
     if dialect.schedulers and not schedulers:
         detail = "left out, since it no longer gives the optimizer's rates"
         findings.append(Finding("dropped", listed(each.key for each in dialect.schedulers), detail))
