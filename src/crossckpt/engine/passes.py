@@ -51,7 +51,7 @@ class Pass:
             outputs[forward.reported] = self.loss
         for carry, first, final in zip(forward.carries, self._first_states, self.final_states, strict=True):
             inputs[carry.name], outputs[carry.value] = first, final
-        model = runnable(forward.model, forward.detached, forward.minimized, gradients)
+        model = runnable(forward.model, forward.detached, forward.minimized, gradients, hardware.device)
         self._run = Program(model, hardware, rests=rests).bind(inputs, outputs)
 
     def run(self, batch: Batch, draw: tuple[int, int] | None, carried: Sequence[Array] = ()) -> None:

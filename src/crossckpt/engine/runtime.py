@@ -9,11 +9,12 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from crossckpt.core.errors import MachineError, MismatchError, UnsupportedError
 from crossckpt.core.tensor import Array
+from crossckpt.engine import Device
 from crossckpt.engine.hardware import CPU, Hardware, asked_threads
 
 if TYPE_CHECKING:
@@ -46,12 +47,20 @@ def gradient_name(value: str) -> str:
 
 
 def runnable(
-    forward: onnx.ModelProto, detached: Mapping[str, str], minimized: str, differentiated: Collection[str]
+    forward: onnx.ModelProto,
+    detached: Mapping[str, str],
+    minimized: str,
+    differentiated: Collection[str],
+    device: Device = "cpu",
 ) -> onnx.ModelProto:
     """The forward graph, with the gradients of these of its inputs as further outputs. `detached` is its builder's."""
     import onnx  # Slow, and `run_once` does without it.
 
-    model = _with_backward_pass(forward, minimized, differentiated) if differentiated else copy.copy(forward)
+    model = (
+        _with_backward_pass(forward, detached, minimized, differentiated, device)
+        if differentiated
+        else copy.copy(forward)
+    )
     graph = model.graph
     real_inputs = [each for each in graph.input if each.name not in detached]
     del graph.input[:]
@@ -62,11 +71,18 @@ def runnable(
     return model
 
 
-def _with_backward_pass(forward: onnx.ModelProto, minimized: str, values: Collection[str]) -> onnx.ModelProto:
+def _with_backward_pass(
+    forward: onnx.ModelProto, detached: Mapping[str, str], minimized: str, values: Collection[str], device: Device
+) -> onnx.ModelProto:
     import onnx
 
+    from crossckpt.engine import rewrites
+
+    infer_shapes = functools.partial(onnx.shape_inference.infer_shapes, strict_mode=True, data_prop=True)
+    rewritten = infer_shapes(forward)
+    rewrites.rewrite_forward(rewritten, device, detached.values())
     # The gradient of a pool kills the process if its input's shape is not written in the graph.
-    with_shapes = onnx.shape_inference.infer_shapes(forward, strict_mode=True, data_prop=True)
+    with_shapes = infer_shapes(rewritten)
     try:
         builder = _native().GradientGraphBuilder(
             with_shapes.SerializeToString(), {minimized}, set(values), minimized, _options()
@@ -74,7 +90,9 @@ def _with_backward_pass(forward: onnx.ModelProto, minimized: str, values: Collec
         builder.build()
     except RuntimeError as error:
         raise UnsupportedError(f"onnxruntime cannot derive this network's gradients: {error}") from error
-    return onnx.load_from_string(builder.get_model())
+    model = onnx.load_from_string(builder.get_model())
+    rewrites.rewrite_backward(model, device, rewrites.shapes_in(with_shapes))
+    return model
 
 
 def run_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
@@ -91,8 +109,11 @@ class Program:
     ) -> None:
         options = _options(threads)
         options.add_session_config_entry("session.force_spinning_stop", str(int(rests)))
-        options.use_deterministic_compute = hardware.is_remote
-        self._hardware, self._session = hardware, _session(model, hardware, options)
+        if hardware.is_remote:
+            options.use_deterministic_compute = True
+            _onnxruntime().set_default_logger_severity(_FATAL_ONLY)
+        with _explaining():
+            self._hardware, self._session = hardware, _session(model, hardware, options)
 
     def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
         """A function that runs the graph on these arrays of the hardware's, and copies nothing."""
@@ -112,10 +133,11 @@ class Program:
 
         def run_remotely() -> None:
             # An input that an operator wants on the host is copied there when it is bound, not when it is used.
-            for place in input_places:
-                binding.bind_input(*place)
-            run()
-            binding.synchronize_outputs()
+            with _explaining():
+                for place in input_places:
+                    binding.bind_input(*place)
+                run()
+                binding.synchronize_outputs()
 
         return run_remotely if hardware.is_remote else run
 
@@ -130,6 +152,14 @@ def explained(error: Exception) -> Exception:
     if failure := re.search(r"CU(DA|DNN|BLAS) (failure|error)[^;\n]*", detail):
         return MachineError(f"The GPU failed: {failure[0].strip()}. Run crossckpt doctor, or pass --device cpu.")
     return error
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's own classes have no other base in common.
+        raise explained(error) from None
 
 
 def _session(model: onnx.ModelProto, hardware: Hardware, options: Any) -> Any:
