@@ -1,5 +1,6 @@
 """What makes a step fast changes no number."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -9,14 +10,17 @@ from msgspec.structs import replace
 
 import crossckpt
 from crossckpt.core import layers as core
-from crossckpt.core.optimizer import ClipNorm, Momentum
-from crossckpt.engine import rewrites, updating
+from crossckpt.core.optimizer import ClipNorm, Momentum, Regularization
+from crossckpt.core.recipe import MovingAverage, Recipe
+from crossckpt.core.schedules import Exponential
+from crossckpt.engine import ort_engine, rewrites, updating
 from tests.builders import chain, checkpoint_of, values
 from tests.engine import runs
-from tests.support import largest_error
+from tests.support import FIXTURES, largest_error
 from tests.train import domains
 from tests.vocabulary import window
 
+NORMALIZED = FIXTURES / "dl4j/normalizer_standardize"
 RULES = {name: run for name, run in runs.of_the_vocabulary().items() if name.startswith("rule")}
 
 
@@ -80,3 +84,62 @@ def test_rewritten_pools_and_relus_give_the_same_bits(monkeypatch):
     for table in (rewrites._FORWARD, rewrites._BACKWARD):
         monkeypatch.setitem(table, "cpu", {})
     assert_same_bits(rewritten, run.on("cpu"))
+
+
+def with_and_without_blocks(monkeypatch, work):
+    """Callbacks keep a run off the shortcut."""
+    taken, burst = [], ort_engine.burst
+    monkeypatch.setattr(ort_engine, "burst", lambda *given: (taken.append(each) or each for each in burst(*given)))
+    plain = work(callbacks=[crossckpt.Callback()])
+    assert not taken
+    assert_same_bits(work(), plain)
+    return len(taken)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("case", ["schedule", "average", "normalizer", "dropout"])
+def test_steps_in_blocks_have_the_same_bits_and_reports(case, shuffle, monkeypatch):
+    start, data, reports = domains.start(), domains.data(41), []
+    (group,) = start.optimizer.groups
+    falling = replace(group, schedule=Exponential(0.1, 0.9), regularization=Regularization(decay=0.1))
+    if case == "normalizer":
+        start, data = (
+            NORMALIZED / "model.zip",
+            {k: np.concatenate([v] * 3) for k, v in np.load(NORMALIZED / "data.npz").items()},
+        )
+    elif case == "dropout":
+        start = domains.start(network=chain((5,), core.Dropout(0.5), core.Dense(5, 3)))
+    elif case == "average":
+        start = domains.start(recipe=Recipe(average=MovingAverage(0.5, overwrite=True), keep_best=True))
+    else:
+        start = dataclasses.replace(start, optimizer=replace(start.optimizer, groups=(falling,)))
+
+    def work(**settings):
+        trainer, seen = crossckpt.Trainer(start), []
+        losses = trainer.train(data, steps=54, batch_size=2, shuffle=shuffle, on_step=seen.append, **settings)
+        reports.append((seen, trainer.checkpoint.run, trainer.checkpoint.progress))
+        return losses, trainer
+
+    taken = with_and_without_blocks(monkeypatch, work)
+    assert taken == 0 if case == "dropout" else taken > 40
+    assert reports[0] == reports[1]
+
+
+@pytest.mark.parametrize("event", ["nan", "stop", "reset"])
+def test_a_block_ends_where_a_single_step_would(event, monkeypatch):
+    data = domains.data(41)
+    data["x"][14] *= np.nan if event == "nan" else 1
+
+    def work(**settings):
+        trainer, seen = crossckpt.Trainer(domains.start()), []
+
+        def on_step(step):
+            seen.append(step)
+            if len(seen) == 7 and event != "nan":
+                getattr(trainer, event)()
+
+        with pytest.raises(crossckpt.DivergedError, match="step 8") if event == "nan" else contextlib.nullcontext():
+            trainer.train(data, batch_size=2, shuffle=False, on_step=on_step, **settings)
+        return (seen, trainer.checkpoint.run), trainer
+
+    assert with_and_without_blocks(monkeypatch, work) == 6

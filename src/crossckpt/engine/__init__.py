@@ -1,6 +1,6 @@
 """All that touches onnxruntime. The training loop sees only `Engine`, so another can stand beside this one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, Protocol
 
 from crossckpt.core.checkpoint import Checkpoint
@@ -42,6 +42,12 @@ class Engine(Protocol):
 
     def apply_gradients(self, rates: Sequence[float], rows: int) -> None:
         """Take the step, at one rate for each optimizer group. Raises DivergedError instead if it would overflow."""
+
+    def take_steps(self, block: Batch, rates: Sequence[Sequence[float]], rows: int) -> Iterator[float]:
+        """A shortcut for consecutive batches of `rows`, with the same result. Yields each loss once its step is taken.
+
+        It ends before any step that is not plain or not surely finite, which is then to be taken in the usual way.
+        """
 
     def abandon_step(self) -> None:
         """Undo `hold_gradients`."""

@@ -5,7 +5,7 @@ Two sessions cost little, and let a step whose loss is not finite change nothing
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from crossckpt.core.errors import DivergedError, MachineError, UsageError
 from crossckpt.core.tensor import Array
 from crossckpt.engine import Batch, Device
 from crossckpt.engine.accumulating import Accumulator
+from crossckpt.engine.bursts import burst
 from crossckpt.engine.hardware import CPU, Hardware, hardware_of
 from crossckpt.engine.passes import Pass
 from crossckpt.engine.runtime import require_training
@@ -93,6 +94,10 @@ class OrtEngine:
         if last.new_buffers or last.counters:
             self._commit_buffers()
             self._buffers_before = {}
+
+    def take_steps(self, block: Batch, rates: Sequence[Sequence[float]], rows: int) -> Iterator[float]:
+        step = self._step_pass(_shapes({key: array[:rows] for key, array in block.items()}))
+        return burst(step, self._update, self._state, block, rates, rows)
 
     def abandon_step(self) -> None:
         for name, before in self._buffers_before.items():

@@ -19,6 +19,7 @@ class Pass:
     """For one batch shape: with symbolic shapes, some gradient kernels kill the process.
 
     `gradients` has, for each graph input that is differentiated, the array that its gradient goes to.
+    is_plain: it reads only its feeds and the tensors, and moves no buffer.
     """
 
     def __init__(
@@ -38,11 +39,11 @@ class Pass:
         self.new_buffers = {name: zeros(state.tensor(name).shape) for name in forward.new_buffers}
         self.final_states = [zeros(each.shape) for each in forward.carries]
         self._first_states = [zeros(each.shape) for each in forward.carries]
-        self._feeds = [(key, zeros(shapes[key], dtype)) for key, (_, dtype) in forward.feeds.items()]
+        self.feeds = [(key, zeros(shapes[key], dtype)) for key, (_, dtype) in forward.feeds.items()]
         self._masks = [(mask, zeros(mask.shape)) for mask in forward.masks]
 
         inputs = {value: state.tensor(name) for name, value in forward.tensors.items()}
-        inputs |= {forward.feeds[key][0]: bound for key, bound in self._feeds}
+        inputs |= {forward.feeds[key][0]: bound for key, bound in self.feeds}
         inputs |= {mask.name: bound for mask, bound in self._masks}
         outputs = {gradient_name(value): array for value, array in gradients.items()}
         outputs |= {value: self.readings[key] for key, (value, _) in forward.readings.items()}
@@ -52,11 +53,12 @@ class Pass:
         for carry, first, final in zip(forward.carries, self._first_states, self.final_states, strict=True):
             inputs[carry.name], outputs[carry.value] = first, final
         model = runnable(forward.model, forward.detached, forward.minimized, gradients, hardware.device)
-        self._run = Program(model, hardware, rests=rests).bind(inputs, outputs)
+        self.is_plain = not (forward.masks or forward.carries or forward.new_buffers or forward.counters)
+        self.run_as_fed = Program(model, hardware, rests=rests).bind(inputs, outputs)
 
     def run(self, batch: Batch, draw: tuple[int, int] | None, carried: Sequence[Array] = ()) -> None:
         """Without the seed and iteration of a `draw`, dropout keeps everything."""
-        for key, bound in self._feeds:
+        for key, bound in self.feeds:
             bound[...] = batch[key]
         if self._masks:
             self._fill_masks(draw)
@@ -64,7 +66,7 @@ class Pass:
             for bound, state in zip(self._first_states, carried or itertools.repeat(0), strict=False):
                 bound[...] = state
         try:
-            self._run()
+            self.run_as_fed()
         except RuntimeError as error:
             raise explained(error) from None
 

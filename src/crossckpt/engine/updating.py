@@ -14,7 +14,7 @@ import numpy as np
 
 from crossckpt.core.errors import DivergedError
 from crossckpt.core.optimizer import ClipNorm, Optimizer
-from crossckpt.core.tensor import Array
+from crossckpt.core.tensor import Array, raw_bytes
 from crossckpt.engine.hardware import asked_threads, cores
 from crossckpt.engine.runtime import Program
 from crossckpt.engine.state import State
@@ -37,6 +37,15 @@ class _Piece(NamedTuple):
     size: int
 
 
+class Plan(NamedTuple):
+    """For several steps: `run` applies one whose `scalars` were copied to `target`, if its gradient is safe."""
+
+    run: Job
+    target: memoryview
+    scalars: list[bytes | memoryview]
+    safe_squares: float
+
+
 class Update:
     def __init__(self, state: State, segments: Sequence[Segment], optimizer: Optimizer) -> None:
         hardware = state.hardware
@@ -47,7 +56,7 @@ class Update:
         names = [(index, name) for index, each in enumerate(segments) for name in each.scalars(0, 0)]
         names += [(index, "clipping") for index in self._clipped]
         scalars = hardware.zeros((len(names),))
-        self._set_scalars = functools.partial(struct.Struct(f"{len(names)}f").pack_into, scalars.data, 0)
+        self._packed, self._pack = raw_bytes(scalars), struct.Struct(f"{len(names)}f").pack
         self._scalars: list[dict[str, Array]] = [{} for _ in segments]
         for position, (index, name) in enumerate(names):
             self._scalars[index][name] = scalars[position, ...]
@@ -68,14 +77,29 @@ class Update:
         # The norm bounds the largest element, and is quicker to find.
         if not math.sqrt(sum(squares)) * self._scale * rows + math.hypot(*rates) < _SURELY_SAFE:
             self._require_finite(rates, rows)
-        scalars: list[float] = []
-        for scalars_at, group in self._scalar_makers:
-            scalars += scalars_at(rates[group], state.steps_taken, rows).values()
+        scalars = self._scalars_of(rates, state.steps_taken, rows)
         if self._clipped:
             scalars += self._clipping_factors(squares, rows)
-        self._set_scalars(*scalars)
+        self._packed[:] = self._pack(*scalars)
         self._run()
         state.steps_taken += 1
+
+    def plan(self, rates: Sequence[Sequence[float]], rows: int) -> Plan | None:
+        """None if a step's scalars depend on its gradient, or if the gradient is not for the host to measure."""
+        is_tame = sum(map(abs, itertools.chain.from_iterable(rates))) < _SURELY_SAFE / 2
+        if self._clipped or self._state.hardware.is_remote or self.is_threaded or not is_tame:
+            return None
+        steps = enumerate(rates, self._state.steps_taken)
+        safe_norm = _SURELY_SAFE / 2 / max(self._scale * rows, 1)
+        return Plan(
+            self._run, self._packed, [self._pack(*self._scalars_of(own, n, rows)) for n, own in steps], safe_norm**2
+        )
+
+    def _scalars_of(self, rates: Sequence[float], steps_taken: int, rows: int) -> list[float]:
+        scalars: list[float] = []
+        for scalars_at, group in self._scalar_makers:
+            scalars += scalars_at(rates[group], steps_taken, rows).values()
+        return scalars
 
     def _factor_before_clipping(self, rows: int) -> float:
         return self._scale * rows if self._optimizer.works_on_sums else self._scale

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,6 +25,8 @@ from crossckpt.train.segments import Cutter
 from crossckpt.train.sources import NamedArrays
 
 _OF_BATCHES = "batches:"
+_BLOCK_STEPS = range(8, 257)
+_BLOCK_BYTES = 2**20
 
 
 @dataclass(slots=True)
@@ -40,6 +43,15 @@ class Work:
     end: int
     place: tuple[slice, int] | None = None
     continues: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    """The batches of several steps, one after another, each of `rows`. None of them ends an epoch."""
+
+    arrays: Batch
+    steps: int
+    rows: int
 
 
 class Feed:
@@ -70,6 +82,10 @@ class Feed:
             return False
         self.at, self.segments, self._uncut = work.end, 0, None
         return work.end == 0
+
+    def block(self, most: float, epoch: int) -> Block | None:
+        """Up to this many of the coming steps, if they are small and plain. Add `rows` to `at` for each one taken."""
+        return None
 
     def position(self) -> DataPosition | None:
         raise NotImplementedError
@@ -110,6 +126,21 @@ class ArrayFeed(Feed):
         if not (self.at or self.segments):
             return None
         return DataPosition(self.dataset.fingerprint, self.at, self._shuffle, self.segments)
+
+    def block(self, most: float, epoch: int) -> Block | None:
+        steps = int(min(most, self._block_steps, (self.dataset.rows - self.at - 1) // self._size))
+        if steps not in _BLOCK_STEPS:
+            return None
+        return Block(self._rows(self.at, self.at + steps * self._size, epoch), steps, self._size)
+
+    @functools.cached_property
+    def _block_steps(self) -> int:
+        row_bytes = sum(each.nbytes for each in self.dataset.batch(slice(1)).values())
+        return (
+            min(_BLOCK_BYTES // (row_bytes * self._size), _BLOCK_STEPS[-1])
+            if self._is_plain and not self._cutter
+            else 0
+        )
 
     def steps_in(self, epochs: int) -> int:
         rows, stride = self.dataset.rows, self._size * self.run.accumulate

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -14,7 +14,7 @@ from crossckpt.engine import Batch, Device
 from crossckpt.train.dataset import Fitter
 from crossckpt.train.draws import seed_of_part
 from crossckpt.train.evaluation import Evaluation, HeldOut, evaluate
-from crossckpt.train.feeds import Work
+from crossckpt.train.feeds import Block, Work
 from crossckpt.train.ranks import Ranks
 from crossckpt.train.recipes import Functions
 from crossckpt.train.segments import Cutter
@@ -87,12 +87,10 @@ class Session:
             loss = self.stepper.take(work, run, self.iteration, self.epoch)
         except DivergedError as error:
             raise self._stopped_by(error) from None
-        self.iteration += 1
-        if self._average:
-            self._average.after_step()
-        if self._judge:
-            self._judge.after_step(loss)
-        return loss
+        return self._counted(loss)
+
+    def take_block(self, block: Block, run: Run) -> Iterator[float]:
+        return map(self._counted, self.stepper.take_block(block, run, self.iteration, self.epoch))
 
     def end_epoch(self, validation: HeldOut | None) -> Epoch | None:
         """None if there is nothing to report."""
@@ -118,6 +116,14 @@ class Session:
     def evaluate(self, data: HeldOut) -> Evaluation:
         with self._evaluated_weights():
             return evaluate(self.stepper.engine, self.stepper.outputs, data)
+
+    def _counted(self, loss: float) -> float:
+        self.iteration += 1
+        if self._average:
+            self._average.after_step()
+        if self._judge:
+            self._judge.after_step(loss)
+        return loss
 
     def _report_unused(self) -> None:
         """An edit, a renaming or another recipe can leave kept tensors without a place."""

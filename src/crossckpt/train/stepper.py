@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +13,7 @@ from crossckpt.core.recipe import Progress
 from crossckpt.core.tensor import Array, Tensor
 from crossckpt.engine import Batch, Device, start_engine
 from crossckpt.train.draws import seed_of_part
-from crossckpt.train.feeds import Work
+from crossckpt.train.feeds import Block, Work
 from crossckpt.train.labels import Labels
 from crossckpt.train.ranks import Ranks
 from crossckpt.train.recipes import Functions
@@ -87,6 +88,15 @@ class Stepper:
             if self.regularizers:
                 self.regularizers.advance(steps=1)
         return loss
+
+    def take_block(self, block: Block, run: Run, iteration: int, epoch: int) -> Iterator[float]:
+        """The losses of as many of its steps as the engine can take by its shortcut."""
+        if run is self._plain_run:
+            steps = range(iteration, iteration + block.steps)
+            rates = list(zip(*([rate(each, epoch) for each in steps] for rate in self._schedules), strict=True))
+            for own, loss in zip(rates, self.engine.take_steps(block.arrays, rates, block.rows), strict=False):
+                self.rate = own[0]
+                yield loss
 
     def _needs_shares(self, run: Run, batches: int) -> bool:
         return run.accumulate * batches * self._ranks.size > 1 or run.weighting == "pooled_unshifted"

@@ -19,7 +19,7 @@ from crossckpt.saving import SaveResult, save
 from crossckpt.train import ranks, recipes, settings
 from crossckpt.train.callbacks import Callback, Step
 from crossckpt.train.evaluation import Evaluation, HeldOut
-from crossckpt.train.feeds import ArrayFeed, Feed, IterableFeed, Work, dataset_of, is_arrays
+from crossckpt.train.feeds import ArrayFeed, Block, Feed, IterableFeed, Work, dataset_of, is_arrays
 from crossckpt.train.selection import Epoch
 from crossckpt.train.session import Session
 from crossckpt.train.settings import DEFAULT_BATCH_SIZE
@@ -229,11 +229,15 @@ class Trainer:
             session.stepper.carried = []
         for callback in callbacks:
             callback.before_run(self)
+        tries_blocks = not callbacks
         while len(losses) < most and session.epoch < last_epoch and not agreed(self._stop_requested):
             if callbacks:
                 self._before_step(feed, callbacks)
             # A callback may have reset the trainer.
             session = self._session
+            if tries_blocks and losses and (block := feed.block(most - len(losses), session.epoch)):
+                tries_blocks = self._take_block(block, feed, losses, steps, on_step)
+                continue
             if (work := feed.next(session.epoch)) is None:
                 break
             losses.append(session.take(work, run))
@@ -249,6 +253,20 @@ class Trainer:
         for callback in callbacks:
             callback.after_run(self)
         return losses
+
+    def _take_block(
+        self, block: Block, feed: Feed, losses: list[float], steps: int | None, on_step: Callable[[Step], object] | None
+    ) -> bool:
+        """Says whether all its steps were taken."""
+        session, end = self._session, len(losses) + block.steps
+        for loss in session.take_block(block, feed.run):
+            losses.append(loss)
+            feed.at += block.rows
+            if on_step:
+                on_step(self._last_step(loss, None if steps is None else steps - len(losses), None))
+            if self._stop_requested or self._session is not session:
+                break
+        return len(losses) == end
 
     def _before_step(self, feed: Feed, callbacks: Sequence[Callback]) -> None:
         for callback in callbacks if feed.at == feed.segments == 0 else ():
