@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import crossckpt
+from crossckpt.core.layers import LocalResponseNorm
 from crossckpt.train.recipes import read_recipe
 from tests.robustness.test_wrong_files import entries_of, zipped
 from tests.support import FIXTURES
@@ -98,6 +100,11 @@ def test_a_djl_block_with_a_setting_out_of_range(run, key, value, said, tmp_path
     save_file(load_file(path), path, metadata)
     findings = crossckpt.convert(path.parent, tmp_path / "m.crossckpt").findings
     assert any((each.kind, each.subject) == ("dropped", "network") and said in each.detail for each in findings)
+
+
+def test_a_response_norm_of_absurd_size_is_not_spelled_out():
+    with pytest.raises(msgspec.ValidationError, match="size"):
+        msgspec.convert({"size": 2_000_000_000, "alpha": 0.4, "beta": 0.6, "k": 1.5}, LocalResponseNorm)
 
 
 def test_a_dl4j_setting_that_no_float_holds(tmp_path):

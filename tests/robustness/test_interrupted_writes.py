@@ -9,6 +9,7 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -49,7 +50,8 @@ def on_each_write_step(action):
     def hook(event, details):
         if event == "os.mkdir" and ".crossckpt-partial-" in str(details[0]):
             has_begun.append(True)
-        if has_begun and event in _DISK_EVENTS:
+        # How often another thread runs depends on the clock.
+        if has_begun and event in _DISK_EVENTS and threading.current_thread() is threading.main_thread():
             action(event, details)
 
     return lambda: sys.addaudithook(hook)

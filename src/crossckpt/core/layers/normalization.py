@@ -1,8 +1,11 @@
 """Normalizations. Batch and layer norm divide by sqrt(biased variance + epsilon)."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+import msgspec
 
 from crossckpt.core.layers.base import BaseLayer, TensorSpec
+from crossckpt.core.limits import MOST_NEIGHBOURS
 from crossckpt.core.record import Fraction, Size
 from crossckpt.core.shapes import Shape, agree, position, require_size
 
@@ -61,7 +64,7 @@ class LocalResponseNorm(BaseLayer, frozen=True):
     The window holds size // 2 channels before its own and (size - 1) // 2 after.
     """
 
-    size: Size
+    size: Annotated[int, msgspec.Meta(ge=1, le=MOST_NEIGHBOURS)]
     alpha: float = 1e-4
     beta: float = 0.75
     k: float = 1.0

@@ -7,6 +7,7 @@ from typing import Literal
 from crossckpt.core import layers as core
 from crossckpt.core.layers import Pads, Window
 from crossckpt.core.layout import Layout
+from crossckpt.core.limits import MOST_NEIGHBOURS
 from crossckpt.formats.dl4j.conf import NotHandledError
 from crossckpt.formats.dl4j.parts import Decoded, Flow, Part, Site, Stored, channels_first, permute
 from crossckpt.formats.dl4j.releases import Release
@@ -160,7 +161,7 @@ def _dropping(site: Site, decoded: Decoded) -> Decoded:
 
 def _local_response_norm(site: Site) -> Decoded:
     conf = site.conf
-    size = 2 * (int(conf.number("n", 5.0, low=1, high=2**20)) // 2) + 1
+    size = 2 * (int(conf.number("n", 5.0, low=1, high=MOST_NEIGHBOURS - 1)) // 2) + 1
     alpha, beta, k = conf.number("alpha", 1e-4), conf.number("beta", 0.75), conf.number("k", 2.0)
     return _over(site, 2, core.LocalResponseNorm(size, alpha, beta, k, averages=False))
 
