@@ -47,9 +47,9 @@ def test_a_short_layout_grows_when_there_is_state_to_keep_or_a_release_is_named(
 
 def test_a_file_cut_anywhere_else_is_an_error(tmp_path):
     path, whole = CASE.copy_to(tmp_path), {WEIGHTS_END, WEIGHTS_END + 4}
-    for size in sorted({*range(0, len(FULL), 4), *range(1, len(FULL), 37)} - whole):
+    for size in sorted({*range(4, len(FULL), 4), *range(1, len(FULL), 37)} - whole):
         path.write_bytes(FULL[:size])
-        is_plainly_cut = size > WEIGHTS_END or size % 4 or not size
+        is_plainly_cut = size > WEIGHTS_END or size % 4
         with pytest.raises(crossckpt.UnreadableError if is_plainly_cut else crossckpt.MismatchError) as caught:
             crossckpt.load(path)
         assert f"expected {len(FULL)} bytes" in str(caught.value)

@@ -92,7 +92,7 @@ def resume(source, out, steps=10, data=DATA, **options):
         ("lambda", {}, {"max_steps": 25}),
     ],
 )
-def test_a_run_comes_back_within_1e_4_of_the_uninterrupted_one(tmp_path, scheduler, saving, limit, record_property):
+def test_a_run_comes_back_within_1e_4_of_the_uninterrupted_one(tmp_path, scheduler, saving, limit):
     whole, last = Task(scheduler), Task(scheduler)
     expected = fit(whole, tmp_path / "whole", **limit)
     fit(Task(scheduler), tmp_path, saving=saving, max_epochs=1)
@@ -106,7 +106,6 @@ def test_a_run_comes_back_within_1e_4_of_the_uninterrupted_one(tmp_path, schedul
         relative_error(losses + last.losses, whole.losses[5:]),
         largest_error(last.state_dict(), whole.state_dict()),
     )
-    record_property("errors", errors)
     assert max(errors) < 1e-4
     assert (found.global_step, found.current_epoch) == (expected.global_step, expected.current_epoch)
     assert Task.load_from_checkpoint(tmp_path / "back.ckpt").hparams.scheduler == scheduler

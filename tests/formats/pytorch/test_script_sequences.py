@@ -67,9 +67,11 @@ def test_segments_carry_the_state_without_its_gradient(tmp_path, gates):
     assert torch.allclose(model(x), lstm(x.transpose(1, 2))[0].transpose(1, 2), atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("case", "segment_length"), [*((case, None) for case in ALL if case.startswith("masked_")), ("masked_each_step", 3)]
-)
+# masked_labels has no sequence: it masks whole rows.
+PADDED = [case for case in ALL if case.startswith("masked_") and case != "masked_labels"]
+
+
+@pytest.mark.parametrize(("case", "segment_length"), [*((case, None) for case in PADDED), ("masked_each_step", 3)])
 def test_the_masked_model_takes_dl4js_steps_on_padded_sequences(tmp_path, case, segment_length):
     recorded = Recorded(case)
     run, size = crossckpt.load(recorded.zip), recorded.batch_size

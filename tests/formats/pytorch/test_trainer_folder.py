@@ -97,7 +97,7 @@ def weights_of(trainer):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_comes_back_within_1e_4_of_the_uninterrupted_one(runs, tmp_path, name, record_property):
+def test_a_run_comes_back_within_1e_4_of_the_uninterrupted_one(runs, tmp_path, name):
     (whole, stopped), taken = runs[name], []
     assert max(logged(whole, "grad_norm")[5:15]) > 0.3
     data = {"input_ids": TOKENS.numpy(), "labels": RUNS[name][1].numpy()}
@@ -114,7 +114,6 @@ def test_a_run_comes_back_within_1e_4_of_the_uninterrupted_one(runs, tmp_path, n
     losses = [step.loss for step in taken] + logged(last, "loss")[5:]
     rates = [step.lr for step in taken] + logged(last, "learning_rate")[5:]
     errors = relative_error(losses, logged(whole, "loss")[5:]), largest_error(weights_of(last), weights_of(whole))
-    record_property("errors", errors)
     assert max(errors) < 1e-4
     assert relative_error(rates, logged(whole, "learning_rate")[5:]) < 1e-9
     written, kept = crossckpt.load(tmp_path / "checkpoint-15"), crossckpt.load(tmp_path / "a.crossckpt")

@@ -129,7 +129,7 @@ def test_a_domainlab_model_converts_with_each_shared_tensor_once(tmp_path, arch)
     assert (len(checkpoint.tensors), len(checkpoint.aliases), worst_error(checkpoint, model.state_dict())) == (6, 6, 0)
 
 
-def test_domainlabs_adam_over_a_set_resumes_with_each_shared_tensor_updated_once(tmp_path, record_property):
+def test_domainlabs_adam_over_a_set_resumes_with_each_shared_tensor_updated_once(tmp_path):
     model, data = decorated(), batches(25, (4,), (3,))
     listed = list({*model.parameters(), *model._decoratee.parameters()})
     optimizer, names = optim.Adam(listed, lr=0.02), {each: name for name, each in model.named_parameters()}
@@ -149,7 +149,6 @@ def test_domainlabs_adam_over_a_set_resumes_with_each_shared_tensor_updated_once
     )
     expected, back = train(model, optimizer, data[5:]), torch.load(tmp_path / "m.pt")
     errors = relative_error([step.loss for step in taken], expected), largest_error(back["model"], model.state_dict())
-    record_property("errors", errors)
     assert max(errors) < 1e-5
     assert list(back["model"]) == list(model.state_dict())
     assert [state["step"].item() for state in back["optimizer"]["state"].values()] == [25] * 6
