@@ -13,6 +13,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -104,6 +105,7 @@ def by_bytes(folder: Path, formats: list[str], gigabytes: int) -> str:
         base = imports[job].anonymous_bytes
         sizes = (f"{each / 1e6:.0f} MB" for each in (spent.anonymous_bytes, base, base + allowed))
         rows.append((job, f"{spent.seconds:.1f} s", f"{spent.cpu_seconds:.1f} s", *sizes))
+        print(*rows[-1], file=sys.stderr)
     return markdown_table(["job", "time", "CPU time", "anonymous memory", "for a tiny model", "allowed"], rows)
 
 

@@ -38,11 +38,12 @@ def adapt_tensors(checkpoint: Checkpoint, network: Network, *, shares: bool) -> 
     adapted, names = Adapted(network, {}, {}, []), UniqueNames(checkpoint.tensors)
     nodes = network.leading_to(output.name for output in network.outputs)
     done: list[Node] = []
+    dense: set[tuple[Dense, frozenset[tuple[str, str]]]] = set()
     for node in nodes:
-        is_twin = isinstance(node.layer, Dense) and any(
-            (each.layer, each.tensors) == (node.layer, node.tensors) for each in done
-        )
+        is_twin = isinstance(node.layer, Dense) and (node.layer, frozenset(node.tensors.items())) in dense
         done.append(node if shares and is_twin else _adapt_node(node, checkpoint, adapted, names))
+        if isinstance(done[-1].layer, Dense):
+            dense.add((done[-1].layer, frozenset(done[-1].tensors.items())))
     adapted.network = replace(network, nodes=tuple(done))
     used = {name for node in nodes for name in node.tensors.values()}
     if unused := [name for name in checkpoint.tensors if name not in used]:

@@ -1,7 +1,6 @@
 """A folder from Hugging Face's Trainer, `save_pretrained` or Accelerate, with its weights in one file or in shards."""
 
 import dataclasses
-import importlib.metadata
 import json
 import math
 import os
@@ -151,7 +150,9 @@ def with_weighting(source: Source, probed: Weighting | None) -> Source:
     # Before release 5, few models but the generative ones took the count of labels at all.
     weighting = (None if probed == "sum" and numbers < (5,) else probed) or ("pooled" if is_generative else "mean")
     findings = list(source.findings)
-    is_sure = probed is not None and release == importlib.metadata.version("transformers")
+    from importlib import metadata  # Slow to import.
+
+    is_sure = probed is not None and release == metadata.version("transformers")
     if not is_sure and (is_generative or source.run.accumulate > 1):
         detail = f"the Trainer scales a step's loss by model and release ({listed([release])}); taken as {weighting}"
         findings.append(Finding("assumed", "accumulation", f"{detail}. --weighting sets it"))
