@@ -46,5 +46,5 @@ def _inflated(packed: memoryview) -> Iterator[bytes]:
                 yield piece
             if inflater.eof:
                 return
-    except isal_zlib.error as error:
+    except isal_zlib.error as error:  # type: ignore[misc]  # Its stub declares an instance.
         raise zipfile.BadZipFile(f"expected deflated data, found other bytes ({error})") from error

@@ -68,7 +68,7 @@ def _activation(key: str, typed: Any) -> Any:
     kind = KINDS.get(word)
     if len(entry) != 1 or kind is None or kind.record is not layers.Activation:
         raise ValueError(f"expected its {key} to be one such as `sigmoid` or `{{leaky_relu: 0.1}}`")
-    settings = value if isinstance(value, dict) else {kind.main: value} if value else {}
+    settings: dict[Any, Any] = value if isinstance(value, dict) else {kind.main: value} if value else {}
     if settings.keys() - set(kind.keys):
         raise ValueError(f"expected the settings of {word} to be among {', '.join(kind.keys)}")
     return msgspec.to_builtins(build_layer(kind, settings, ()))
