@@ -66,21 +66,21 @@ def test_a_norm_spans_pieces_and_groups_as_in_pytorch(threads, monkeypatch):
     assert largest_error(found, domains.state_of(model)) < 1e-5
 
 
-def test_rewritten_pools_and_relus_give_the_same_bits(monkeypatch):
+def test_rewritten_operators_give_the_same_bits(monkeypatch):
     relu, pool = core.Activation("relu"), core.Pool("max", window((2, 2), (2, 2), ((0, 0), (0, 0))))
     convolutions = [core.Conv(inputs, 8, window((3, 3), (1, 1), "same")) for inputs in (2, 8)]
     network = chain(
-        (2, 24, 24), convolutions[0], relu, pool, convolutions[1], relu, pool, core.Flatten(), core.Dense(288, 2)
+        (2, 48, 48), convolutions[0], relu, pool, convolutions[1], relu, pool, core.Flatten(), core.Dense(1152, 2)
     )
-    run, used = runs.with_random_data(checkpoint_of(network, rate=1e-5)), []
+    run, used = runs.with_random_data(checkpoint_of(network, rate=1e-7)), []
 
     def noted(rule):
-        return lambda node, site: (value := rule(node, site), used.append(value and node.op_type))[0]
+        return lambda node, site: (value := rule(node, site), value and used.append(node.op_type))[0]
 
     for table in (rewrites._FORWARD, rewrites._BACKWARD):
         monkeypatch.setitem(table, "cpu", {name: noted(rule) for name, rule in table["cpu"].items()})
     rewritten = run.on("cpu")
-    assert used == ["MaxPool", "MaxPool", "ReluGrad", "ReluGrad"]
+    assert sorted(used) == ["Gemm", "MaxPool", "MaxPool", "ReluGrad", "ReluGrad"]
     for table in (rewrites._FORWARD, rewrites._BACKWARD):
         monkeypatch.setitem(table, "cpu", {})
     assert_same_bits(rewritten, run.on("cpu"))

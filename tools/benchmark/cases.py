@@ -32,7 +32,7 @@ CASES = {
     "wide": Case("MLP 1024-2048-2048-10, batch 64", (1024,), 64, _targets(1, 1, 1.2)),
     "lenet": Case("LeNet, batch 64", (1, 28, 28), 64, _targets(1, 0.95, 1.5)),
     "lstm": Case("LSTM, 2 layers of 128, 50 steps, batch 32", (50, 64), 32, {"pytorch": None, "dl4j": None}, 16),
-    "resnet": Case("ResNet-18, 64 by 64, batch 16", (3, 64, 64), 16, {"pytorch": None, "dl4j": None}, 8),
+    "resnet": Case("ResNet-18, 224 by 224, batch 8", (3, 224, 224), 8, {"pytorch": None, "dl4j": None}, 8),
     "distilbert": Case("DistilBERT, 64 tokens, batch 8", (64,), 8, {"pytorch": None}, 8),
     "huge": Case("MLP 4096-8192-8192-10 (1.2 GB with Adam), batch 16", (4096,), 16, {"pytorch": None}, 8),
 }

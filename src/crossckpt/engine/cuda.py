@@ -62,7 +62,7 @@ class Gpu(Hardware):
         weakref.finalize(memory, _runtime().cudaFree, address).atexit = False
         _call("cudaMemset", address, 0, size)
         _call("cudaDeviceSynchronize")
-        return np.frombuffer(memory, np.uint8)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def missing(index: int = 0) -> list[str]:

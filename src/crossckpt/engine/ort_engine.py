@@ -140,7 +140,7 @@ class OrtEngine:
         errors = [np.linalg.norm(self._state.gradients[name] - each) for name, each in expected.items()]
         size = math.hypot(*map(np.linalg.norm, expected.values()))
         for what, error, scale in [
-            ("loss", abs(self._last.loss - on_cpu.loss), abs(on_cpu.loss)),
+            ("loss", abs(float(self._last.loss - on_cpu.loss)), abs(float(on_cpu.loss))),
             ("gradient", math.hypot(*errors), size),
         ]:
             if math.isfinite(scale) and not error <= _MOST_DISAGREEMENT * scale + 1e-5:

@@ -45,19 +45,25 @@ def rewrite_forward(model: onnx.ModelProto, device: Device, read_elsewhere: Coll
     """Before the backward pass is derived. The model has its shapes, and is left without them."""
     _rewrite(model, _Site(model, shapes_in(model), read_elsewhere), _FORWARD[device])
     del model.graph.value_info[:]
-    read = {*read_elsewhere, *(each.name for each in model.graph.output)}
-    needed = []
-    for node in reversed(model.graph.node):
-        if read.intersection(node.output) or node.op_type != "Relu":
-            read.update(node.input)
-            needed.append(node)
-    del model.graph.node[:]
-    model.graph.node.extend(reversed(needed))
+    prune(model, read_elsewhere)
 
 
 def rewrite_backward(model: onnx.ModelProto, device: Device, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """`shapes` has those of the forward pass."""
     _rewrite(model, _Site(model, shapes, ()), _BACKWARD[device])
+
+
+def prune(model: onnx.ModelProto, read_elsewhere: Iterable[str] = ()) -> None:
+    """Drops the nodes that lead to no output, which onnxruntime would run all the same."""
+    nodes, needed = list(model.graph.node), set[int]()
+    maker = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    wanted = [*read_elsewhere, *(each.name for each in model.graph.output)]
+    while wanted:
+        if (index := maker.get(wanted.pop())) is not None and index not in needed:
+            needed.add(index)
+            wanted += nodes[index].input
+    del model.graph.node[:]
+    model.graph.node.extend(nodes[index] for index in sorted(needed))
 
 
 def _rewrite(model: onnx.ModelProto, site: _Site, rules: Mapping[str, _Rule]) -> None:
@@ -99,6 +105,16 @@ def _relu_gradient_as_product(node: NodeProto, site: _Site) -> str | None:
     return site.new.op("Mul", gradient, site.new.as_float(site.new.op("Greater", output, 0.0)))
 
 
+def _transpose_once(node: NodeProto, site: _Site) -> str | None:
+    """For a weight's gradient, the kernel would transpose its first factor again for every few hundred columns."""
+    graph, settings, shape = site.new, _attributes(node), site.shapes.get(node.input[1])
+    if not (settings.get("transA") and not settings.get("transB") and shape and shape[1] >= _LEAST_WORTHWHILE):
+        return None
+    # With two axes, onnxruntime would fuse the Transpose back in.
+    turned = graph.op("Transpose", graph.reshape(node.input[0], 1, shape[0], -1), perm=[0, 2, 1])
+    return graph.op("Gemm", graph.reshape(turned, -1, shape[0]), *node.input[1:], **settings | {"transA": 0})
+
+
 def _average_as_convolution(node: NodeProto, site: _Site) -> str | None:
     """CUDA has no AveragePoolGrad."""
     graph, settings, shape = site.new, _attributes(node), site.shapes.get(node.input[0])
@@ -128,6 +144,6 @@ _FORWARD: dict[Device, dict[str, _Rule]] = {
     "cuda": {"MaxPool": _pool_before_relu, "AveragePool": _average_as_convolution},
 }
 _BACKWARD: dict[Device, dict[str, _Rule]] = {
-    "cpu": {"ReluGrad": _relu_gradient_as_product},
+    "cpu": {"ReluGrad": _relu_gradient_as_product, "Gemm": _transpose_once},
     "cuda": {"MaxPoolGrad": _maximum_gradient_as_scatter},
 }

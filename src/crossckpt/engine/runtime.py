@@ -53,8 +53,10 @@ def runnable(
     differentiated: Collection[str],
     device: Device = "cpu",
 ) -> onnx.ModelProto:
-    """The forward graph, with the gradients of these of its inputs as further outputs. `detached` is its builder's."""
+    """The forward graph, with these inputs' gradients as outputs in place of `minimized`. `detached`: its builder's."""
     import onnx  # Slow, and `run_once` does without it.
+
+    from crossckpt.engine import rewrites
 
     model = (
         _with_backward_pass(forward, detached, minimized, differentiated, device)
@@ -68,6 +70,9 @@ def runnable(
     graph.node.extend(onnx.helper.make_node("Identity", [value], [name]) for name, value in detached.items())
     published = {each.name for each in graph.output}
     graph.output.extend(each for each in forward.graph.output if each.name not in published)
+    if differentiated:
+        graph.output.remove(next(each for each in graph.output if each.name == minimized))
+        rewrites.prune(model)
     return model
 
 

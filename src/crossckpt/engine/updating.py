@@ -169,7 +169,7 @@ class Update:
 
         def run() -> None:
             # The threads share one iterator. The loop runs in C, so Ctrl-C cannot leave half of the weights updated.
-            drain = functools.partial(collections.deque, map(operator.methodcaller("__call__"), jobs), 0)
+            drain: Job = functools.partial(collections.deque, map(operator.methodcaller("__call__"), jobs), 0)
             helping = [pool.submit(drain) for _ in range(helpers)] if pool else []
             try:
                 drain()

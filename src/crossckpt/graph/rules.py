@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from crossckpt.core.rules import AdaBelief, AdaDelta, AdaGrad, Adam, AdaMax, AmsGrad, Momentum, Nadam, RmsProp, Sgd
 from crossckpt.graph.builder import GraphBuilder, Operand
 
@@ -66,9 +68,13 @@ def _average(graph: GraphBuilder, old: str, new: str, beta: float) -> str:
 
 
 def _moments(rule: Adam | AmsGrad | Nadam, graph: GraphBuilder, gradient: str, slots: Values) -> dict[str, str]:
+    def in_place(old: str, new: str, beta: float) -> str:
+        """As `_average`, with no temporary. The decay is by beta as float32 has it, as in the frameworks."""
+        return minus_product(graph, minus_product(graph, old, old, 1 - float(np.float32(beta))), new, beta - 1)
+
     return {
-        "first_moment": _average(graph, slots["first_moment"], gradient, rule.beta1),
-        "second_moment": _average(graph, slots["second_moment"], graph.square(gradient), rule.beta2),
+        "first_moment": in_place(slots["first_moment"], gradient, rule.beta1),
+        "second_moment": in_place(slots["second_moment"], graph.square(gradient), rule.beta2),
     }
 
 
