@@ -14,6 +14,9 @@ from crossckpt.engine.state import State
 from crossckpt.graph.forward import ForwardGraph
 from crossckpt.graph.scaffold import Shapes
 
+# In multiplications. Below this, moving weights and gradients between cores costs more than a second core saves.
+_MOST_FOR_ONE_THREAD = 2**22
+
 
 class Pass:
     """For one batch shape: with symbolic shapes, some gradient kernels kill the process.
@@ -52,9 +55,10 @@ class Pass:
             outputs[forward.reported] = self.loss
         for carry, first, final in zip(forward.carries, self._first_states, self.final_states, strict=True):
             inputs[carry.name], outputs[carry.value] = first, final
+        threads = 1 if _is_small(forward, shapes, state) else None
         model = runnable(forward.model, forward.detached, forward.minimized, gradients, hardware.device)
         self.is_plain = not (forward.masks or forward.carries or forward.new_buffers or forward.counters)
-        self.run_as_fed = Program(model, hardware, rests=rests).bind(inputs, outputs)
+        self.run_as_fed = Program(model, hardware, threads=threads, rests=rests).bind(inputs, outputs)
 
     def run(self, batch: Batch, draw: tuple[int, int] | None, carried: Sequence[Array] = ()) -> None:
         """Without the seed and iteration of a `draw`, dropout keeps everything."""
@@ -77,3 +81,11 @@ class Pass:
             else:
                 kept = keep_mask(mask.shape, mask.rate, draw[0], number, draw[1])
                 np.multiply(kept, np.float32(1 / (1 - mask.rate)), out=bound)
+
+
+def _is_small(forward: ForwardGraph, shapes: Shapes, state: State) -> bool:
+    """Only dense layers are judged: each of their weights is used once for each row."""
+    if any(node.op_type in ("Conv", "MatMul") for node in forward.model.graph.node):
+        return False
+    rows = max(shape[0] for shape in shapes.values() if shape)
+    return rows * sum(state.tensor(name).size for name in forward.tensors) <= _MOST_FOR_ONE_THREAD
