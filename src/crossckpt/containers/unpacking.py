@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from isal import isal_zlib
 
 from crossckpt.core.files import Buffer
+from crossckpt.core.workers import WORTH_THREADS, made_ahead
 
 _NAME_AND_EXTRA_SIZES = struct.Struct("<26xHH")
 _PIECE_BYTES = 1 << 20
@@ -22,7 +23,9 @@ def unpacked(archive: zipfile.ZipFile, content: Buffer, entry: zipfile.ZipInfo) 
     sizes = _NAME_AND_EXTRA_SIZES.unpack_from(content, entry.header_offset)
     start = entry.header_offset + _NAME_AND_EXTRA_SIZES.size + sum(sizes)
     size = checksum = 0
-    for piece in _inflated(memoryview(content)[start : start + entry.compress_size]):
+    pieces = _inflated(memoryview(content)[start : start + entry.compress_size])
+    # One entry cannot be inflated in parallel, so its thread is left nothing else to do.
+    for piece in made_ahead(pieces) if entry.file_size >= WORTH_THREADS else pieces:
         size, checksum = size + len(piece), isal_zlib.crc32(piece, checksum)
         if size > entry.file_size:
             raise zipfile.BadZipFile(f"expected {entry.file_size:,} bytes, found more")

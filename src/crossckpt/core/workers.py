@@ -4,7 +4,9 @@ import contextvars
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # More would only wait for the disk, each with a tensor in memory.
@@ -13,6 +15,8 @@ WORKERS = min(_CORES, 8)
 WORTH_THREADS = 4 << 20
 
 Job = Callable[[], object]
+T = TypeVar("T")
+_AHEAD = 4
 
 
 def share_out(queues: Iterable[Iterable[Job]], workers: int = WORKERS) -> None:
@@ -51,6 +55,15 @@ def share_out(queues: Iterable[Iterable[Job]], workers: int = WORKERS) -> None:
         stop()
     if failures:
         raise failures[0]
+
+
+def made_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items, none of which is None. Another thread makes the next few while the caller uses this one."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = deque(pool.submit(next, items, None) for _ in range(_AHEAD))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, items, None))
+            yield item
 
 
 def _next(queue: deque[Job]) -> Job | None:
