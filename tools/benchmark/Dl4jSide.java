@@ -19,7 +19,7 @@ public class Dl4jSide {
         Consumer<DataSet> fit =
                 model instanceof ComputationGraph graph ? graph::fit : ((MultiLayerNetwork) model)::fit;
         DataSet data = new DataSet(
-                Nd4j.createFromNpyFile(new File(folder, "dl4j-x.npy")),
+                Nd4j.createFromNpyFile(new File(folder, "x.npy")),
                 Nd4j.createFromNpyFile(new File(folder, "dl4j-y.npy")));
         List<DataSet> batches = data.batchBy(Integer.parseInt(arguments[1]));
         // As DL4J's performance guide advises.

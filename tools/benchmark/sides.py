@@ -68,7 +68,6 @@ def stock(name: str, folder: Path) -> Side:
     from onnxruntime.training import api, artifacts, onnxblock
 
     yield None
-    onnxruntime.set_default_logger_severity(3)
     forward = onnx.load(folder / "start.crossckpt/model.onnx")
     artifacts.generate_artifacts(
         forward,

@@ -59,9 +59,8 @@ class Side:
 
 
 def _dl4j_command(name: str, folder: Path) -> list[str]:
-    x, y = np.load(folder / "x.npy"), np.load(folder / "y.npy")
-    # DL4J has time as the last axis, and classes as one-hot rows.
-    np.save(folder / "dl4j-x.npy", np.ascontiguousarray(x.swapaxes(1, 2)) if name == "lstm" else x)
+    y = np.load(folder / "y.npy")
+    # DL4J takes classes as one-hot rows.
     np.save(folder / "dl4j-y.npy", np.eye(10, dtype=np.float32)[y] if y.ndim == 1 else y)
     source = Path(__file__).with_name("Dl4jSide.java")
     options = ["-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp", dl4j_oracle._compiled_classpath()]
