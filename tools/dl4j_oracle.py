@@ -92,7 +92,7 @@ def build(names: Iterable[str], out_dir: Path) -> None:
 
 def run_source(java_file: Path, *arguments: object, classpath: str | None = None) -> str:
     """Run one .java file against DL4J, and return what it prints."""
-    return _java(classpath or _compiled_classpath(), str(java_file), *map(str, arguments))
+    return _java(classpath or compiled_classpath(), str(java_file), *map(str, arguments))
 
 
 def classpath_of(release: str) -> str:
@@ -120,10 +120,10 @@ def _run_jobs(jobs: Sequence[Mapping[str, object]]) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         job_file = Path(scratch, "jobs.json")
         job_file.write_text(json.dumps(jobs))
-        return _java(_compiled_classpath(), "crossckpt.oracle.Main", str(job_file))
+        return _java(compiled_classpath(), "crossckpt.oracle.Main", str(job_file))
 
 
-def _compiled_classpath() -> str:
+def compiled_classpath() -> str:
     stamp = _TARGET / "sources.sha256"
     digest = _digest_of_sources()
     _TARGET.mkdir(exist_ok=True)

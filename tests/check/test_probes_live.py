@@ -60,7 +60,7 @@ def test_a_probe_recorded_in_dl4j(tmp_path):
     case, probe = FIXTURES / "dl4j/lenet_bn_adam", tmp_path / "probe.npz"
     (tmp_path / "Probe.java").write_text(DL4J_PROGRAM.replace("LINES", writing_to(DL4J_LINES, probe)))
     arguments = map(str, [tmp_path / "Probe.java", case / "model.zip", case / "data.npz"])
-    dl4j_oracle._run("java", "-XX:TieredStopAtLevel=1", "-cp", dl4j_oracle._compiled_classpath(), *arguments)
+    dl4j_oracle._run("java", "-XX:TieredStopAtLevel=1", "-cp", dl4j_oracle.compiled_classpath(), *arguments)
     assert np.array_equal(np.load(probe)["x"], np.load(case / "data.npz")["x"])
     crossckpt.convert(case / "model.zip", tmp_path / "m.pt")
     assert crossckpt.validate(case / "model.zip", tmp_path / "m.pt", expect=probe).ok

@@ -280,6 +280,7 @@ def test_a_plan_is_the_same_as_the_calls(cnn, tmp_path):
         ("- add: {dense: 3, stride: 2}", 2, "found stride"),
         ("- add: {dense: 3, name: l0}", 2, "does not use yet"),
         ("- add: {dense: 3, init: 'normal:1'}", 2, "normal:MEAN,STD"),
+        ("- fine_tune: {activation: 'relu:0.5'}", 2, "relu with no setting"),
         ("- fine_tune: {dropout: 1}", 2, "below 1"),
         ("- freeze_through:", 2, "Expected a layer"),
         ("- remove_last: 9", 2, "has reached the input"),
@@ -319,3 +320,12 @@ def test_a_new_head_on_a_sequence_has_its_classes_last(activation):
     assert edited.network.shapes()[edited.network.outputs[0].node] == (None, 7)
     assert edited.objective.losses[0].class_axis == -1
     assert "interface" in [each.kind for each in edited.findings]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("elu:1e-2", ("elu", 0.01)), ("gelu-tanh-cubed", ("gelu_tanh_cubed",)), ("clip:-1, 2", ("clip", -1, 2))],
+)
+def test_an_activation_with_dashes(cnn, text, expected):
+    edited = Editor(cnn).add("dense", 2, activation=text).build()
+    assert edited.network.nodes[-1].layer == core.Activation(*expected)

@@ -63,7 +63,7 @@ def _dl4j_command(name: str, folder: Path) -> list[str]:
     # DL4J takes classes as one-hot rows.
     np.save(folder / "dl4j-y.npy", np.eye(10, dtype=np.float32)[y] if y.ndim == 1 else y)
     source = Path(__file__).with_name("Dl4jSide.java")
-    options = ["-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp", dl4j_oracle._compiled_classpath()]
+    options = ["-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp", dl4j_oracle.compiled_classpath()]
     return ["java", *options, str(source), str(folder), str(CASES[name].batch_size)]
 
 

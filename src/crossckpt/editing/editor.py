@@ -58,7 +58,7 @@ class Editor:
                     f"{name}: expected {'0 to below 1' if name == 'dropout' else '0 or more'}, found {value}."
                 )
         if activation:
-            _activation(activation)
+            activation_wording(activation)
         for name, given in {**amounts, "optimizer": optimizer, "activation": activation}.items():
             if given is not None:
                 setattr(self._draft.settings, name, given)
@@ -175,7 +175,7 @@ class Editor:
         reads = self._connect(name, [inputs] if isinstance(inputs, str) else inputs, reader)
         nodes = [DraftNode(name, Wording(word, {key: _plain(each) for key, each in settings.items()}), reads)]
         if activation:
-            nodes.append(DraftNode(f"{name}_activation", _activation(activation), (name,)))
+            nodes.append(DraftNode(f"{name}_activation", activation_wording(activation), (name,)))
         draft.add(Block(name, nodes, is_new=True, init=Initializer.parse(init)), reader.name if reader else None)
         return self
 
@@ -255,14 +255,6 @@ class Editor:
         block.rewire(inputs[0], (name,))
         block.nodes.insert(0, DraftNode(name, wording, tuple(inputs)))
         return self
-
-
-def _activation(text: str) -> Wording:
-    wording = activation_wording(text)
-    choices = [word for word, kind in KINDS.items() if kind.record in (layers.Activation, layers.Softmax)]
-    if wording.word not in choices:
-        raise UsageError(f"Expected an activation among {', '.join(choices)}; found {text!r}.")
-    return wording
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,9 @@ import dataclasses
 
 from msgspec.structs import replace
 
+from crossckpt.containers.network_yaml.kinds import KINDS
 from crossckpt.core import layers
+from crossckpt.core.errors import UsageError
 from crossckpt.core.findings import Finding
 from crossckpt.core.names import UniqueNames
 from crossckpt.editing.blocks import Block, DraftNode, Wording
@@ -28,7 +30,10 @@ def with_modes(draft: Draft) -> tuple[Draft, list[Finding]]:
         findings += with_frozen_parts(draft, block)
         if block.frozen is not None:
             before = block.nodes
-            _freeze(block) if block.frozen else _unfreeze(block)
+            if block.frozen:
+                _freeze(block)
+            else:
+                _unfreeze(block)
             stilled += [name for old, new in zip(before, block.nodes, strict=True) if _lost_dropout(old, new)]
         if name not in frozen and settings.activation and name in hidden and not block.is_new:
             block.nodes = [_with_activation(node, settings.activation) for node in block.nodes]
@@ -86,10 +91,15 @@ def _with_activation(node: DraftNode, word: str) -> DraftNode:
 
 def activation_wording(text: str) -> Wording:
     """`relu`, or `leaky_relu:0.1`."""
-    word, _, value = text.strip().lower().replace("-", "_", 1 if ":-" not in text else 0).partition(":")
-    if word in ("softmax", "log_softmax"):
-        return Wording(word, {"axis": value} if value else {})
-    return Wording(word, dict(zip(["alpha", "beta"], value.split(","), strict=False)) if value else {})
+    name, _, rest = text.lower().partition(":")
+    word, values = name.strip().replace("-", "_"), [each.strip() for each in rest.split(",")] if rest else []
+    choices = [each for each, kind in KINDS.items() if kind.record in (layers.Activation, layers.Softmax)]
+    if word not in choices:
+        raise UsageError(f"Expected an activation among {', '.join(choices)}; found {text!r}.")
+    keys = [key for key in KINDS[word].keys if key in ("alpha", "beta", "axis")]
+    if len(values) > len(keys):
+        raise UsageError(f"Expected {word} with {' and '.join(keys) or 'no setting'}, found {text!r}.")
+    return Wording(word, dict(zip(keys, values, strict=False)))
 
 
 def _set_dropout(draft: Draft, block: Block, rate: float, names: UniqueNames) -> None:
