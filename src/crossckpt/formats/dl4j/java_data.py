@@ -73,10 +73,11 @@ class DataInput:
         """A whole array. Its strides are trusted, since the order letter can be wrong."""
         header = self.array_header()
         flat = elements(self.take(header.nbytes), header.dtype)
-        try:
-            return np.ndarray(header.shape, flat.dtype, flat, strides=[each * flat.itemsize for each in header.strides])
-        except (ValueError, OverflowError) as error:
-            raise DataError(f"expected strides within the array, found {list(header.strides)}") from error
+        # NumPy's own check overflows on huge strides, and then lets a read leave the buffer.
+        strides = [stride if size > 1 else 0 for size, stride in zip(header.shape, header.strides, strict=True)]
+        if sum((size - 1) * stride for size, stride in zip(header.shape, strides, strict=True)) >= header.count:
+            raise DataError(f"expected strides within the array, found {list(header.strides)}")
+        return np.ndarray(header.shape, flat.dtype, flat, strides=[each * flat.itemsize for each in strides])
 
     def _buffer_count(self) -> int:
         return int(self.numbers(self.word("an ND4J buffer", _COUNT_BY_MODE))[0])
